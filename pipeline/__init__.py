@@ -1,0 +1,1 @@
+"""Checks, measures and explains models. Importing it imports nothing heavy."""

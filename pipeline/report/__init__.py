@@ -1,0 +1,1 @@
+"""Pages and terminal summaries, drawn from stored results. Nothing here measures."""

@@ -1,0 +1,15 @@
+"""Numbers as people read them."""
+
+
+def duration(seconds: float) -> str:
+    """Three significant figures, in the largest unit that keeps the number at or above 1."""
+    for unit, size in (("s", 1.0), ("ms", 1e-3)):
+        if abs(seconds) >= 0.9995 * size:
+            return f"{figure(seconds / size)} {unit}"
+    return f"{figure(seconds * 1e6)} µs"
+
+
+def figure(value: float) -> str:
+    """Three significant figures, without an exponent."""
+    size = abs(value)
+    return f"{value:,.{0 if size >= 99.95 or size == 0 else 1 if size >= 9.995 else 2 if size >= 0.9995 else 3}f}"
