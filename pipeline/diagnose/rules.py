@@ -1,0 +1,25 @@
+"""Runs every rule. A new cause is one function and one entry here."""
+
+from collections.abc import Callable
+
+from pipeline.diagnose import host_time, memory, setup_costs, starvation
+from pipeline.diagnose.case import Case, Finding
+
+# The more specific first, which settles ties.
+RULES: list[Callable[[Case], Finding | None]] = [
+    setup_costs.repeated_setup,
+    setup_costs.cold_start,
+    host_time.gc_pauses,
+    host_time.data_loading,
+    memory.allocation,
+    memory.transfer,
+    starvation.hidden_sync,
+    starvation.launch_bound,
+    host_time.many_small_ops,
+    host_time.python_overhead,
+]
+
+
+def findings_of(case: Case) -> list[Finding]:
+    found = [finding for rule in RULES if (finding := rule(case))]
+    return sorted(found, key=lambda finding: -finding.at_stake_us)

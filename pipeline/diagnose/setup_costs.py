@@ -1,0 +1,104 @@
+"""Rules on compiling and initialising: paid once, or paid again and again."""
+
+import numpy as np
+
+from pipeline.diagnose.case import Case, Finding, counted, span
+from pipeline.diagnose.memory import pool_growth
+from pipeline.trace.intervals import Ints, Mask, pick
+from pipeline.trace.ledger import Owner
+from pipeline.trace.roles import Role
+
+COLD_SHARE = 0.10
+REPEATED_SHARE = 0.10
+REPEATS = 3  # torch.compile may rightly compile twice: once for the first shape, once for all others
+SLOW_FIRST = 3.0
+SCHEDULER_NOISE_NS = 20_000_000
+
+
+def cold_start(case: Case) -> Finding | None:
+    ledger = case.ledger
+    once = ledger.owned_by(Owner.setup) & ~_repeated(case)[0]
+    growth = pool_growth(case)
+    named, first_step = ledger.time(once | growth), _first_step_excess(case)
+    if max(named, first_step) < COLD_SHARE * ledger.wall:
+        return None
+    if named >= max(first_step / 2, COLD_SHARE * ledger.wall):
+        at_stake = named
+        events = case.host.has(Role.COMPILE, Role.LOAD, Role.INIT, Role.PACK, Role.MALLOC)
+        outermost = ledger.context.cells.outermost(events | ledger.calls.initialises)
+        largest = case.largest(once | growth, case.per_slice(outermost))
+        assert largest, "all such time lies in one of these events"
+        evidence = (
+            f"Compiling, initialising and first allocations took {case.share(named, COLD_SHARE)}. "
+            f"The largest part, {span(largest[1])}, is in {largest[0]}.{case.where(once | growth)}"
+        )
+    else:
+        at_stake = first_step
+        evidence = (
+            f"The first step is over {SLOW_FIRST:g} times as slow as any later one. "
+            f"Its excess over their median is {case.share(first_step, COLD_SHARE)}."
+        )
+    fix = "Run a few warm-up steps before you time or profile, or narrow to later steps with --steps."
+    return Finding("cold_start", at_stake / 1e3, evidence, fix)
+
+
+def repeated_setup(case: Case) -> Finding | None:
+    repeated, events = _repeated(case)
+    time, largest = case.ledger.time(repeated), case.largest(repeated, events)
+    if time < REPEATED_SHARE * case.ledger.wall or not largest:
+        return None
+    occasions = len(np.unique(events[repeated]))
+    return Finding(
+        "repeated_setup",
+        time / 1e3,
+        f"Compiling or packing ran {counted(occasions, 'time')} and took {case.share(time, REPEATED_SHARE)}. "
+        f"The largest part is {largest[0]}.{case.where(repeated)}",
+        "Pack weights and build graphs once, outside forward. If new shapes cause recompiling, pad them to a "
+        "few sizes or mark them dynamic; TORCH_LOGS=recompiles gives the reason.",
+    )
+
+
+def _repeated(case: Case) -> tuple[Mask, Ints]:
+    """The setup slices whose kind of event keeps coming back, and each slice's event."""
+    ledger, host, steps = case.ledger, case.host, case.all_steps
+    cells = ledger.context.cells
+    outermost = cells.outermost(host.has(Role.COMPILE, Role.INIT, Role.PACK))
+    events = np.unique(outermost[outermost >= 0])
+    site = host.name[events].astype(np.int64)
+    if len(steps) >= REPEATS:
+        occasion = np.searchsorted(steps.start, host.start[events], side="right")
+    else:
+        # Without steps, a first call that compiles or packs in several places looks like several calls.
+        # Only packing again in the same row, with other ops in between, counts.
+        row = pick(host.name, pick(ledger.context.row, cells.middle(events)))
+        site = site * (len(case.trace.names) + 1) + row
+        computing = np.sort(host.start[host.has(Role.COMPUTE) & (pick(outermost, cells.first) < 0)])
+        occasion = np.searchsorted(computing, host.start[events]) * host.has(Role.PACK)[events]
+    recurs = np.zeros(len(host), bool)
+    recurs[events] = _comes_back(site, occasion, host.duration[events])
+    event = case.per_slice(outermost)
+    return ledger.owned_by(Owner.setup) & pick(recurs, event, False), event
+
+
+def _comes_back(site: Ints, occasion: Ints, time: Ints) -> Mask:
+    """Marks the events of sites that run on enough occasions, but not a first that dwarfs the rest."""
+    visits, visit = np.unique(np.stack([site, occasion], axis=1), axis=0, return_inverse=True)
+    cost = np.bincount(visit.ravel(), time, len(visits))
+    _, first, group, count = np.unique(
+        visits[:, 0], return_index=True, return_inverse=True, return_counts=True
+    )
+    later_mean = (np.bincount(group, cost, len(first)) - cost[first]) / np.maximum(count - 1, 1)
+    recurs = (count >= REPEATS)[group]
+    recurs[first] &= cost[first] <= SLOW_FIRST * later_mean
+    return recurs[visit.ravel()]
+
+
+def _first_step_excess(case: Case) -> int:
+    """Catches first uses that no event names, such as a CPU library choosing its kernels."""
+    if len(case.steps) < 3 or case.steps.start[0] != case.all_steps.start[0]:
+        return 0
+    # A device's first step can be long just because earlier work was still queued.
+    first, *later = case.by_step((case.ledger.work < 0) & ~case.ledger.owned_by(Owner.gc, Owner.wait))
+    lengths = case.steps.end - case.steps.start
+    excess = int(first - np.median(later))
+    return excess if lengths[0] > SLOW_FIRST * lengths[1:].max() and excess >= SCHEDULER_NOISE_NS else 0

@@ -1,0 +1,99 @@
+"""Rules on a device that sits idle because of how the host feeds it."""
+
+import numpy as np
+
+from pipeline.diagnose.case import Case, Finding, counted, span
+from pipeline.trace.intervals import Mask, pick, totals
+from pipeline.trace.ledger import Owner
+from pipeline.trace.roles import Role, label
+
+LAUNCH_SHARE = 0.30
+MIN_GAPS = 10
+LONG_GAP = 30  # times the median time between launches: such a pause is no cost of each op
+SYNC_SHARE = 0.10
+ROUND_TRIP_NS = 50_000
+
+
+def launch_bound(case: Case) -> Finding | None:
+    ledger, work = case.ledger, case.trace.work
+    kernels = work.is_kernel & (ledger.calls.launch >= 0) & ledger.in_window(work.start, work.end)
+    launches = np.sort(case.host.start[np.unique(ledger.calls.launch[kernels])])
+    if len(launches) < MIN_GAPS:
+        return None
+    interval = float(np.median(np.diff(launches)))
+    gap, _ = case.stretches(ledger.work < 0)
+    feeding = case.feeding & _between_work(case)
+    cost = np.bincount(gap[feeding], ledger.duration[feeding], gap.max() + 1)
+    counts = (cost > 0) & (cost <= LONG_GAP * interval)
+    # Under a sync mode, the device idles because the user asked for it.
+    asked = ledger.edge_at(case.waits.end[case.waits.requested]) - 1
+    counts[gap[asked][gap[asked] >= 0]] = False
+    slices = feeding & pick(counts, gap, False)
+    time = ledger.time(slices)
+    if time < LAUNCH_SHARE * ledger.wall or counts.sum() < MIN_GAPS:
+        return None
+    return Finding(
+        "launch_bound",
+        time / 1e3,
+        f"In {counted(int(counts.sum()), 'short gap')}, the device waited for the host's next launch for "
+        f"{case.share(time, LAUNCH_SHARE)}. The median kernel runs for {span(np.median(work.duration[kernels]))}, "
+        f"and the host launches one every {span(interval)}. Profiling itself slows the host.",
+        "The cpu_async queue costs far more per op than a GPU's launch. Use a larger input, and judge speed "
+        "on cpu or on a GPU."
+        if case.trace.device == "cpu_async"
+        else "Launch fewer, larger kernels: raise the batch size, fuse ops with torch.compile, use a fused "
+        "optimizer, or replay the step as a CUDA graph.",
+    )
+
+
+def hidden_sync(case: Case) -> Finding | None:
+    ledger, waits, host = case.ledger, case.waits, case.host
+    # An explicit synchronize between steps, outside any op or layer, is not hidden.
+    explicit = case.trace.named(host, "DeviceSynchronize", "CtxSynchronize", "EventSynchronize", "queueSync")
+    hidden = ledger.calls.waits[waits.event] & ~waits.requested & ~(explicit[waits.event] & (waits.row < 0))
+    hidden &= waits.end < case.trace.work.start.max(initial=0)
+
+    # Without the wait, the host could have worked ahead for as long as kernels ran in it, and no longer.
+    next_wait = np.append(waits.start[waits.kernel > 0], ledger.edges[-1])
+    until = next_wait[np.minimum(np.searchsorted(next_wait, waits.end), len(next_wait) - 1)]
+    idle_after = ledger.time_within(case.feeding & _between_work(case), waits.end, until)
+    # The wait's own idle time counts as far as a round trip explains it.
+    round_trip = np.minimum(
+        ledger.time_within(ledger.owned_by(Owner.wait), waits.start, waits.end), ROUND_TRIP_NS
+    )
+    cost = (np.minimum(waits.kernel, idle_after) + round_trip) * hidden
+    time = min(int(cost.sum()), ledger.time(ledger.work < 0))
+    if time < SYNC_SHARE * ledger.wall:
+        return None
+
+    site = host.name[np.where(waits.op >= 0, waits.op, waits.event)]
+    worst_site = next(iter(totals(site, cost)))
+    worst = int(np.where(site == worst_site, cost, 0).argmax())
+    frame = ledger.context.cells.innermost(host.has(Role.USER_FRAME))[
+        ledger.context.cells.middle(waits.event)
+    ]
+    places = [
+        label(case.trace.name_of(event) or "")
+        for event in (waits.event[worst], waits.row[worst], frame[worst])
+    ]
+    name = case.trace.names[worst_site]
+    return Finding(
+        "hidden_sync",
+        time / 1e3,
+        f"{counted(int(hidden.sum()), 'wait')} emptied the device's queue, which left it idle for "
+        f"{case.share(time, SYNC_SHARE)}. The costliest is {name}"
+        + "".join(
+            f", {word} {place}"
+            for word, place in zip(("through", "in", "from"), places, strict=True)
+            if place not in ("", name)
+        )
+        + ".",
+        "Keep values on the device during the step: avoid .item(), .cpu(), printing, boolean masks and "
+        "branching on tensors, and read results once every few steps.",
+    )
+
+
+def _between_work(case: Case) -> Mask:
+    """Before the first piece of work and after the last, the device is not being starved."""
+    work, start = case.trace.work, case.ledger.edges[:-1]
+    return (start >= work.start.min(initial=case.trace.end)) & (start < work.start.max(initial=0))
