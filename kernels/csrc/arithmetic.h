@@ -1,0 +1,70 @@
+// What a rung of the kernel ladder implements, and what it may call. Nothing here knows PyTorch.
+// Buffers are contiguous float32, and outputs arrive uninitialised. A null bias means no bias.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+namespace layerlab {
+
+using Index = int64_t;
+
+// One spatial direction of a convolution.
+struct Axis {
+  Index size, kernel, stride, padding, dilation;
+
+  Index span() const { return dilation * (kernel - 1) + 1; }
+  Index out() const { return (size + 2 * padding - span()) / stride + 1; }
+};
+
+// x: [batch, groups * channels, rows.size, cols.size]
+// w: [groups * filters, channels, rows.kernel, cols.kernel]
+// y: [batch, groups * filters, rows.out(), cols.out()]
+struct Conv {
+  Index batch, groups, channels, filters;
+  Axis rows, cols;
+
+  Index taps() const { return channels * rows.kernel * cols.kernel; }
+};
+
+// x: [batch, in], w: [out, in], y: [batch, out]
+struct Dense {
+  Index batch, in, out;
+};
+
+void conv2d(const Conv& s, const float* x, const float* w, const float* bias, float* y);
+void conv2d_input_grad(const Conv& s, const float* dy, const float* w, float* dx);
+void conv2d_weight_grad(const Conv& s, const float* dy, const float* x, float* dw, float* dbias);
+void dense(const Dense& s, const float* x, const float* w, const float* bias, float* y);
+void dense_input_grad(const Dense& s, const float* dy, const float* w, float* dx);
+void dense_weight_grad(const Dense& s, const float* dy, const float* x, float* dw, float* dbias);
+
+// Fused blocks, which the naive rung lacks. Pooling is 2x2 with stride 2, so y, dy and `choice` have half the
+// rows and columns, rounded down. `choice` is the winner of each window (2 * row + column), or kNoWinner where
+// ReLU stops the gradient.
+constexpr uint8_t kNoWinner = 4;
+void conv2d_relu_pool(const Conv& s, const float* x, const float* w, const float* bias, float* y, uint8_t* choice);
+void conv2d_relu_pool_input_grad(const Conv& s, const float* dy, const uint8_t* choice, const float* w, float* dx);
+void conv2d_relu_pool_weight_grad(
+    const Conv& s, const float* dy, const uint8_t* choice, const float* x, float* dw, float* dbias);
+void dense_relu(const Dense& s, const float* x, const float* w, const float* bias, float* y);
+void relu_grad(Index count, const float* dy, const float* y, float* dx);
+
+// The host provides these.
+Index thread_count();
+// Calls body(begin, end) on ranges that cover [0, count), each at least `grain` long where possible.
+void parallel_for(Index count, Index grain, const std::function<void(Index, Index)>& body);
+
+// Names the rest of the enclosing scope in a profiler's trace.
+class Stage {
+ public:
+  explicit Stage(const char* name);
+  ~Stage();
+  Stage(const Stage&) = delete;
+  Stage& operator=(const Stage&) = delete;
+
+ private:
+  void* handle_ = nullptr;
+};
+
+}  // namespace layerlab

@@ -1,0 +1,76 @@
+// The register tile that every custom kernel is built on. It removes the naive rung's main cost, two loads and a
+// dependent add for each product: R + V loads feed R x V independent vector multiply-adds.
+#pragma once
+
+#include <algorithm>
+#include <type_traits>
+
+#include "simd.h"
+
+namespace layerlab {
+
+template <int R, int V>
+struct Tile {
+  static_assert(R <= kRows && V <= kVectors);
+  Vec at[R][V];
+
+  template <class Value>
+  ALWAYS_INLINE void fill(Value value) {
+    UNROLL for (int r = 0; r < R; r++) UNROLL for (int v = 0; v < V; v++) at[r][v] = value(r, v);
+  }
+
+  ALWAYS_INLINE void clear() {
+    fill([](int, int) { return Vec{}; });
+  }
+
+  // at[r][v] += left(r) * right(v)
+  template <class Left, class Right>
+  ALWAYS_INLINE void multiply_add(Left left, Right right) {
+    Vec held[R];
+    UNROLL for (int r = 0; r < R; r++) held[r] = left(r);
+    UNROLL for (int v = 0; v < V; v++) {
+      Vec streamed = right(v);
+      UNROLL for (int r = 0; r < R; r++) at[r][v] += held[r] * streamed;
+    }
+  }
+
+  // Adds the dot product of the rows left(r) and right(v), spread over the lanes of at[r][v].
+  template <class Left, class Right>
+  ALWAYS_INLINE void dot(Index length, Left left, Right right) {
+    Index k = 0;
+    for (; k + kLanes <= length; k += kLanes)
+      multiply_add([&](int r) { return load(left(r) + k); }, [&](int v) { return load(right(v) + k); });
+    if (k < length)
+      multiply_add([&](int r) { return load_first(left(r) + k, length - k); },
+                   [&](int v) { return load_first(right(v) + k, length - k); });
+  }
+
+  // Finishes `dot`: lane v is the whole dot product of rows r and v.
+  ALWAYS_INLINE Vec totals(int r) const { return sums(at[r][0], at[r][1 % V], at[r][2 % V], at[r][3 % V]); }
+};
+
+inline Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+
+// Calls body with `size` (1 to Max) as a compile-time constant.
+template <int Max, class Body>
+ALWAYS_INLINE void with_constant(Index size, Body body) {
+  if constexpr (Max > 1)
+    if (size < Max) return with_constant<Max - 1>(size, body);
+  body(std::integral_constant<int, Max>{});
+}
+
+// Covers [begin, end) with body(start, size), where size is a compile-time constant up to Max. The last two
+// tiles share what is left, since a tile of one has too few accumulators to hide the multiply-add's latency.
+template <int Max, class Body>
+ALWAYS_INLINE void for_tiles(Index begin, Index end, Body body) {
+  while (begin < end) {
+    Index left = end - begin, size = left <= Max ? left : left < 2 * Max ? (left + 1) / 2 : Max;
+    with_constant<Max>(size, [&](auto constant) { body(begin, constant); });
+    begin += size;
+  }
+}
+
+// How many items of this cost (in multiply-adds) are worth waking a thread for: about two microseconds.
+inline Index grain(Index cost) { return ceil_div(Index{1} << 17, std::max<Index>(cost, 1)); }
+
+}  // namespace layerlab

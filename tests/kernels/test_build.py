@@ -1,0 +1,60 @@
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from kernels import BuildError, build, isa
+
+
+@pytest.fixture
+def sources(tmp_path, monkeypatch):
+    """A tiny source tree and an empty cache."""
+    for folder in ("binding", "rung"):
+        (tmp_path / "csrc" / folder).mkdir(parents=True)
+    shutil.copy(build.CSRC / "arithmetic.h", tmp_path / "csrc")
+    monkeypatch.setattr(build, "CSRC", tmp_path / "csrc")
+    monkeypatch.setenv("LAYERLAB_CACHE", str(tmp_path / "a cache"))
+    source = tmp_path / "csrc/rung/one.cpp"
+    source.write_text("int one() { return 1; }")
+    return source
+
+
+def test_cache_follows_source_and_flags(sources):
+    first = build.build("rung", [])
+    built_at = first.stat().st_mtime_ns
+    assert build.build("rung", []).stat().st_mtime_ns == built_at
+    assert build.build("rung", ["-DOTHER"]) != first
+    sources.write_text("int one() { return 2; }")
+    assert build.build("rung", []) != first
+
+
+def test_failed_build_shows_the_error_and_leaves_nothing(sources, tmp_path):
+    sources.write_text("int one() { return undeclared; }")
+    with pytest.raises(BuildError, match=r"one\.cpp:1.*undeclared"):
+        build.build("rung", [])
+    assert list((tmp_path / "a cache/kernels").iterdir()) == []
+
+
+@pytest.mark.parametrize(("variable", "value"), [("CXX", "no-such-compiler"), ("PATH", "")])
+def test_missing_compiler_is_named(sources, monkeypatch, variable, value):
+    monkeypatch.delenv("CXX", raising=False)
+    monkeypatch.setenv(variable, value)
+    with pytest.raises(BuildError, match=rf"need a C\+\+ compiler.*{variable}"):
+        build.build("rung", [])
+
+
+def test_unsupported_instruction_set_is_refused(monkeypatch):
+    monkeypatch.setenv("LAYERLAB_ISA", "altivec")
+    with pytest.raises(ValueError, match=r"altivec.*portable"):
+        isa.chosen()
+
+
+@pytest.mark.parametrize("name", [name for name in isa.supported() if name != isa.chosen()])
+def test_other_instruction_sets(name):
+    tests = Path(__file__).with_name("test_ops.py")
+    command = [sys.executable, "-m", "pytest", "-qx", "-p", "no:cacheprovider", tests, "-k", "not naive"]
+    done = subprocess.run(command, env=os.environ | {"LAYERLAB_ISA": name}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
