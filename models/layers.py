@@ -1,0 +1,64 @@
+"""Conv2d and Linear on our kernels. They keep torch's parameters, arguments and state-dict keys."""
+
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import kernels
+
+
+class CustomConv2d(nn.Conv2d):
+    rung = "custom"
+
+    def forward(self, input: Tensor, fused: bool = False) -> Tensor:
+        """With `fused`, ReLU and 2x2 max pooling follow in the same pass."""
+        if input.dim() == 3:
+            return self.forward(input.unsqueeze(0), fused).squeeze(0)
+        padding: Any = self.padding
+        if isinstance(padding, str) or self.padding_mode != "zeros":
+            # The kernels pad with zeros, equally on both sides. Any other border is copied in first.
+            left, right, top, bottom = border = self._reversed_padding_repeated_twice
+            padding = (top, left)
+            if self.padding_mode != "zeros" or (left, top) != (right, bottom):
+                mode = "constant" if self.padding_mode == "zeros" else self.padding_mode
+                input, padding = F.pad(input, border, mode), (0, 0)
+        ops = kernels.load(self.rung)
+        args = (
+            input,
+            self.weight,
+            self.bias,
+            _both(self.stride),
+            _both(padding),
+            _both(self.dilation),
+            self.groups,
+        )
+        return ops.conv2d_relu_pool.default(*args)[0] if fused else ops.conv2d.default(*args)
+
+
+class CustomLinear(nn.Linear):
+    rung = "custom"
+
+    def forward(self, input: Tensor, fused: bool = False) -> Tensor:
+        """With `fused`, ReLU follows in the same pass."""
+        ops = kernels.load(self.rung)
+        return (ops.dense_relu if fused else ops.dense).default(input, self.weight, self.bias)
+
+
+class NaiveConv2d(CustomConv2d):
+    rung = "naive"
+
+
+class NaiveLinear(CustomLinear):
+    rung = "naive"
+
+
+def _both(value: Any) -> Any:
+    """Torch takes one number, bare or in a tuple, to mean both directions."""
+    return (value, value) if isinstance(value, int) else (*value, *value) if len(value) == 1 else value
+
+
+LAYERS: dict[str, dict[type[nn.Module], type[nn.Module]]] = {
+    "custom": {nn.Conv2d: CustomConv2d, nn.Linear: CustomLinear},
+    "naive": {nn.Conv2d: NaiveConv2d, nn.Linear: NaiveLinear},
+}
