@@ -2,6 +2,7 @@
 
 import argparse
 import re
+import sys
 from pathlib import Path
 
 from pipeline.diagnose.difference import difference
@@ -25,8 +26,16 @@ def main(argv: list[str] | None = None) -> None:
 
                 explanation_page.write(explanation, result.path / "report.html")
             result.publish(explanation)
-        print(summary(explanation))
+        _show(summary(explanation))
         say(f"\nWrote {out / ('explanation.json' if options.no_report else 'report.html')}")
+
+
+def _show(text: str) -> None:
+    """Prints to a terminal of any encoding."""
+    encoding = sys.stdout.encoding or "utf-8"
+    if not "µ".encode(encoding, "ignore"):
+        text = text.replace("µs", "us")
+    print(text.encode(encoding, "replace").decode(encoding))
 
 
 def _parser() -> argparse.ArgumentParser:

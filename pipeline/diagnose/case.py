@@ -64,7 +64,7 @@ class Case:
         return min(share, float(np.median(self.by_step(slices) / (self.steps.end - self.steps.start))))
 
     def stretches(self, slices: Mask) -> tuple[Ints, Ints]:
-        """Numbers the unbroken runs of chosen slices. Returns each slice's run or -1, and each run's length."""
+        """The unbroken runs of chosen slices: each slice's run or -1, and each run's length."""
         opens = slices & ~np.append(False, slices[:-1])
         run = np.where(slices, np.cumsum(opens) - 1, -1)
         return run, np.bincount(run[slices], self.ledger.duration[slices]).astype(np.int64)
@@ -73,7 +73,7 @@ class Case:
         return f"{span(time)}, {time / self.ledger.wall:.0%} of the window (threshold {threshold:.0%})"
 
     def largest(self, slices: Mask, events: Ints) -> tuple[str, int] | None:
-        """Given a host event for each slice: the name with the most time in the chosen slices, and that time."""
+        """Given a host event for each slice: the name with most time in the chosen slices, and the time."""
         chosen = slices & (events >= 0)
         times = totals(self.host.name[events[chosen]], self.ledger.duration[chosen])
         return next(((label(self.trace.names[name]), time) for name, time in times.items()), None)
@@ -84,7 +84,7 @@ class Case:
         for events in (self.ledger.billed, self.ledger.inside(self.host.has(Role.USER_FRAME))):
             if (largest := self.largest(slices, events)) and largest[1] >= 0.1 * total:
                 places.append(f"{largest[1] / total:.0%} in {largest[0]}")
-        return f" Of that time: {'; '.join(places)}." if places else ""
+        return f" Where: {'; '.join(places)}." if places else ""
 
     def per_slice(self, values: Ints, missing: int = -1) -> Ints:
         """Looks a value for each cell up for each slice."""

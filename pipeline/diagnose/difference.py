@@ -6,7 +6,7 @@ STEP_COVERAGE = 0.8  # steps stand for a window only if they fill most of it
 
 
 def difference(candidate: dict[str, Any], baseline: dict[str, Any]) -> dict[str, Any]:
-    """Candidate minus baseline: for the mean step where both are made of steps, else for the whole windows."""
+    """Candidate minus baseline: for the mean step if both are made of steps, else for the windows."""
     by_step = all(
         sum(step["duration_us"] for step in side["steps"]) >= STEP_COVERAGE * side["wall_us"]
         for side in (candidate, baseline)

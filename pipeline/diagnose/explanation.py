@@ -12,6 +12,7 @@ from pipeline.trace.completeness import warnings_of
 from pipeline.trace.context import Phase
 from pipeline.trace.intervals import Ints, pick, totals
 from pipeline.trace.ledger import Ledger, Owner, ledger_of
+from pipeline.trace.model import Numbering
 from pipeline.trace.read import read_trace
 from pipeline.trace.roles import Role, label
 from pipeline.trace.waits import kernels_during
@@ -66,30 +67,31 @@ def _row_name(ledger: Ledger, name: int) -> str:
 
 def _layers(ledger: Ledger) -> list[dict[str, Any]]:
     host = ledger.trace.host
-    billed, caused = (pick(host.name, events) for events in (ledger.billed, ledger.caused))
+    labels = Numbering[str]({"unattributed": 0})
+    row = labels.of(map(label, ledger.trace.names))[host.name]
+    billed, caused = (pick(row, events, 0) for events in (ledger.billed, ledger.caused))
     billed_time, caused_time = totals(billed, ledger.duration), totals(caused, ledger.duration)
-    kinds = {-1: "unattributed"}
-    kinds |= dict.fromkeys(np.unique(host.name[host.has(Role.RANGE)]).tolist(), "range")
-    kinds |= dict.fromkeys(np.unique(host.name[host.has(Role.LAYER, Role.MODULE)]).tolist(), "layer")
+    kinds = dict.fromkeys(np.unique(row[host.has(Role.RANGE)]).tolist(), "range")
+    kinds |= dict.fromkeys(np.unique(row[host.has(Role.LAYER, Role.MODULE)]).tolist(), "layer")
+    names = list(labels)
     rows: dict[int, dict[str, Any]] = {
-        name: {
-            "name": _row_name(ledger, name),
-            "kind": kinds.get(name, "op"),
-            "billed_us": billed_time.get(name, 0) / 1e3,
-            "caused_us": caused_time.get(name, 0) / 1e3,
+        number: {
+            "name": names[number],
+            "kind": kinds.get(number, "op") if number else "unattributed",
+            "billed_us": billed_time.get(number, 0) / 1e3,
+            "caused_us": caused_time.get(number, 0) / 1e3,
             "ledger_us": {},
             "phases_us": {},
         }
-        for name in caused_time | billed_time
+        for number in caused_time | billed_time
     }
     for key, column, parts in (
         ("ledger_us", ledger.owner, list(Owner.__members__)),
         ("phases_us", ledger.phase, list(Phase.__members__)),
     ):
-        for pair, time in totals(
-            (caused.astype(np.int64) + 1) * len(parts) + column, ledger.duration
-        ).items():
-            rows[pair // len(parts) - 1][key][parts[pair % len(parts)]] = time / 1e3
+        for pair, time in totals(caused.astype(np.int64) * len(parts) + column, ledger.duration).items():
+            number, part = divmod(pair, len(parts))
+            rows[number][key][parts[part]] = time / 1e3
     return list(rows.values())
 
 

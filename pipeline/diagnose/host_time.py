@@ -3,15 +3,15 @@
 import numpy as np
 
 from pipeline.diagnose.case import Case, Finding, counted, span
-from pipeline.trace.intervals import pick
+from pipeline.trace.intervals import either, pick
 from pipeline.trace.ledger import Owner
 from pipeline.trace.roles import NODES, OPS, Role
 
 DATA_SHARE = 0.10
 GC_SHARE = 0.10
-PYTHON_SHARE = 0.40
+PYTHON_SHARE = 0.30
 GLUE_NS = 100_000  # calling a module or an op takes the interpreter less, even under the profiler
-SMALL_OPS_SHARE = 0.60
+SMALL_OPS_SHARE = 0.50
 SMALL_OP_NS = 20_000  # a few times what dispatching and recording an op costs
 SMALL_OPS_A_STEP = 200
 
@@ -19,20 +19,24 @@ SMALL_OPS_A_STEP = 200
 def data_loading(case: Case) -> Finding | None:
     ledger, host = case.ledger, case.host
     slices = ledger.owned_by(Owner.data)
-    batch = case.per_slice(ledger.context.cells.outermost(host.has(Role.DATA)))
-    batches = np.unique(batch[slices])
-    # Workers start, and caches fill, while the first batch is awaited.
-    later = slices & (batch != batches[host.start[batches].argmin()]) if len(batches) >= 3 else slices
     time = ledger.time(slices)
-    if ledger.time(later) < DATA_SHARE * (ledger.wall - time + ledger.time(later)) or not time:
+    if time < DATA_SHARE * ledger.wall:
         return None
+    batch = case.per_slice(ledger.context.cells.outermost(host.has(Role.DATA)))
+    batches = np.unique(batch[batch >= 0])
+    first = ledger.time(slices & (batch == batches[host.start[batches].argmin()]))
+    pattern = (
+        f"The first took {span(first)} of that, which may be the loader starting up."
+        if len(batches) > 2 and 2 * first > time
+        else f"That is {span(time / len(batches))} a batch."
+    )
     return Finding(
         "data_loading",
         time / 1e3,
         f"Nothing was computed while the host waited for {counted(len(batches), 'batch', 'batches')}: "
-        f"{case.share(time, DATA_SHARE)}, or {span(time / len(batches))} a batch.",
-        "Load ahead in worker processes (num_workers, persistent_workers), and decode or resize once, "
-        "not in every epoch.",
+        f"{case.share(time, DATA_SHARE)}. {pattern}",
+        "Load ahead in worker processes (num_workers), keep them between epochs (persistent_workers), and "
+        "decode or resize once, not in every epoch.",
     )
 
 
@@ -65,7 +69,7 @@ def python_overhead(case: Case) -> Finding | None:
     return Finding(
         "python_overhead",
         time / 1e3,
-        f"Code outside any op (Python, or a library that it called) ran for {case.share(time, PYTHON_SHARE)}, "
+        f"Code outside any op (Python, or a library it called) ran for {case.share(time, PYTHON_SHARE)}, "
         f"in {counted(count, 'stretch', 'stretches')} of over {span(GLUE_NS)}.{case.where(slices)}",
         "Turn Python loops into tensor ops, and compute once what does not change between calls. "
         "cProfile or py-spy will show the line.",
@@ -76,12 +80,12 @@ def many_small_ops(case: Case) -> Finding | None:
     ledger, host = case.ledger, case.host
     if case.trace.device != "cpu":
         return None
-    op = case.per_slice(ledger.context.top_op)
     working = case.feeding | ledger.owned_by(Owner.kernel, Owner.copy)
     # A custom Function or op that loops over small ops is judged by the ones inside it.
     built_in = ledger.context.cells.outermost(case.trace.named(host, "aten::") & host.has(*OPS))
-    op = np.where(case.per_slice(built_in) >= 0, case.per_slice(built_in), op)
-    is_small = (host.duration < SMALL_OP_NS) & ~host.has(*NODES)
+    op = case.per_slice(either(built_in, ledger.context.top_op))
+    # Looping over a tensor makes all its rows' views in one long op.
+    is_small = (host.duration < SMALL_OP_NS) & ~host.has(*NODES) | case.trace.named(host, "aten::unbind")
     in_small = working & pick(is_small, op, False)
     # The short way from one small op to the next is part of their cost.
     stretch, length = case.stretches(working & ~in_small)
@@ -97,5 +101,5 @@ def many_small_ops(case: Case) -> Finding | None:
         time / 1e3,
         f"{len(small):,} ops with a median of {span(np.median(host.duration[small]))}, and the code between "
         f"them, took {case.share(time, SMALL_OPS_SHARE)}. The costliest is {largest[0]}.{case.where(slices)}",
-        "Replace loops over rows, channels or positions with one batched op, or fuse them with torch.compile.",
+        "Replace loops over rows, channels or positions with one batched op, or use torch.compile.",
     )

@@ -52,6 +52,8 @@ def _recurs(case: Case) -> bool:
     mallocs = np.sort(host.start[host.has(Role.MALLOC)])
     # Libraries also call free(0) to make a context current, which takes microseconds.
     frees = host.has(Role.FREE) & (host.duration >= SLOW_ALLOCATION_NS) & ~case.ledger.calls.initialises
+    if len(steps) > 1:  # cuDNN's search for algorithms takes and frees workspaces, but only at first
+        frees &= host.start >= steps.end[0]
     cycles = np.unique(np.searchsorted(mallocs, host.start[frees]))
     steps_with_mallocs = np.count_nonzero(
         np.searchsorted(mallocs, steps.end) - np.searchsorted(mallocs, steps.start)
@@ -71,8 +73,8 @@ def transfer(case: Case) -> Finding | None:
     return Finding(
         "transfer",
         time / 1e3,
-        f"{counted(len(np.unique(ledger.work[slices])), 'copy', 'copies')} between host and device ran with no "
-        f"kernel beside them for {case.share(time, TRANSFER_SHARE)}."
+        f"{counted(len(np.unique(ledger.work[slices])), 'copy', 'copies')} between host and device ran "
+        f"with no kernel beside them for {case.share(time, TRANSFER_SHARE)}."
         + (f" {span(pageable)} of that used pageable memory." if pageable else "")
         + (f" {largest[0]} caused {span(largest[1])}." if largest else ""),
         "Keep tensors on the device between steps. Copy what must move from pinned memory, with "

@@ -4,7 +4,7 @@ import numpy as np
 
 from pipeline.diagnose.case import Case, Finding, counted, span
 from pipeline.diagnose.memory import pool_growth
-from pipeline.trace.intervals import Ints, Mask, pick
+from pipeline.trace.intervals import Ints, Mask, either, is_first, pick
 from pipeline.trace.ledger import Owner
 from pipeline.trace.roles import Role
 
@@ -17,20 +17,19 @@ SCHEDULER_NOISE_NS = 20_000_000
 
 def cold_start(case: Case) -> Finding | None:
     ledger = case.ledger
-    once = ledger.owned_by(Owner.setup) & ~_repeated(case)[0]
-    growth = pool_growth(case)
-    named, first_step = ledger.time(once | growth), _first_step_excess(case)
+    once = ledger.owned_by(Owner.setup) & ~_repeated(case)[0] | pool_growth(case) | _slow_first_ops(case)
+    named, first_step = ledger.time(once), _first_step_excess(case)
     if max(named, first_step) < COLD_SHARE * ledger.wall:
         return None
     if named >= max(first_step / 2, COLD_SHARE * ledger.wall):
         at_stake = named
         events = case.host.has(Role.COMPILE, Role.LOAD, Role.INIT, Role.PACK, Role.MALLOC)
         outermost = ledger.context.cells.outermost(events | ledger.calls.initialises)
-        largest = case.largest(once | growth, case.per_slice(outermost))
-        assert largest, "all such time lies in one of these events"
+        largest = case.largest(once, either(case.per_slice(outermost), ledger.op))
+        assert largest, "all such time lies in one of these events, or in an op"
         evidence = (
             f"Compiling, initialising and first allocations took {case.share(named, COLD_SHARE)}. "
-            f"The largest part, {span(largest[1])}, is in {largest[0]}.{case.where(once | growth)}"
+            f"The largest part, {span(largest[1])}, is in {largest[0]}.{case.where(once)}"
         )
     else:
         at_stake = first_step
@@ -91,6 +90,17 @@ def _comes_back(site: Ints, occasion: Ints, time: Ints) -> Mask:
     recurs = (count >= REPEATS)[group]
     recurs[first] &= cost[first] <= SLOW_FIRST * later_mean
     return recurs[visit.ravel()]
+
+
+def _slow_first_ops(case: Case) -> Mask:
+    """An op that runs on the device has little to do on the host, unless its first call loads a library."""
+    ledger, host = case.ledger, case.host
+    launched = ledger.calls.launch[case.trace.work.is_kernel]
+    launching = np.zeros(len(host) + 1, bool)
+    launching[pick(ledger.context.op, ledger.context.cells.middle(launched))] = True
+    first_use = launching[:-1] & is_first(host.name, host.start) & case.trace.named(host, "aten::")
+    stretch, length = case.stretches(ledger.owned_by(Owner.operator) & pick(first_use, ledger.op, False))
+    return (pick(length, stretch, 0) >= SCHEDULER_NOISE_NS) & (case.trace.device != "cpu_async")
 
 
 def _first_step_excess(case: Case) -> int:

@@ -3,13 +3,15 @@
 import numpy as np
 
 from pipeline.diagnose.case import Case, Finding, counted, span
-from pipeline.trace.intervals import Mask, pick, totals
+from pipeline.trace.intervals import Mask, either, pick, totals
 from pipeline.trace.ledger import Owner
 from pipeline.trace.roles import Role, label
 
 LAUNCH_SHARE = 0.30
 MIN_GAPS = 10
-LONG_GAP = 30  # times the median time between launches: such a pause is no cost of each op
+# A pause of over 30 times the median time between launches, or of over 2 ms, is no cost of each op.
+LONG_GAP = 30
+LONG_GAP_NS = 2_000_000
 SYNC_SHARE = 0.10
 ROUND_TRIP_NS = 50_000
 
@@ -24,10 +26,10 @@ def launch_bound(case: Case) -> Finding | None:
     gap, _ = case.stretches(ledger.work < 0)
     feeding = case.feeding & _between_work(case)
     cost = np.bincount(gap[feeding], ledger.duration[feeding], gap.max() + 1)
-    counts = (cost > 0) & (cost <= LONG_GAP * interval)
+    counts = (cost > 0) & (cost <= min(LONG_GAP * interval, LONG_GAP_NS))
     # Under a sync mode, the device idles because the user asked for it.
-    asked = ledger.edge_at(case.waits.end[case.waits.requested]) - 1
-    counts[gap[asked][gap[asked] >= 0]] = False
+    asked = np.append(gap, -1)[ledger.edge_at(case.waits.end[case.waits.requested])]
+    counts[asked[asked >= 0]] = False
     slices = feeding & pick(counts, gap, False)
     time = ledger.time(slices)
     if time < LAUNCH_SHARE * ledger.wall or counts.sum() < MIN_GAPS:
@@ -36,8 +38,9 @@ def launch_bound(case: Case) -> Finding | None:
         "launch_bound",
         time / 1e3,
         f"In {counted(int(counts.sum()), 'short gap')}, the device waited for the host's next launch for "
-        f"{case.share(time, LAUNCH_SHARE)}. The median kernel runs for {span(np.median(work.duration[kernels]))}, "
-        f"and the host launches one every {span(interval)}. Profiling itself slows the host.",
+        f"{case.share(time, LAUNCH_SHARE)}. The median kernel runs for "
+        f"{span(np.median(work.duration[kernels]))}, and the host launches one every {span(interval)}. "
+        "Profiling itself slows the host.",
         "The cpu_async queue costs far more per op than a GPU's launch. Use a larger input, and judge speed "
         "on cpu or on a GPU."
         if case.trace.device == "cpu_async"
@@ -50,7 +53,11 @@ def hidden_sync(case: Case) -> Finding | None:
     ledger, waits, host = case.ledger, case.waits, case.host
     # An explicit synchronize between steps, outside any op or layer, is not hidden.
     explicit = case.trace.named(host, "DeviceSynchronize", "CtxSynchronize", "EventSynchronize", "queueSync")
-    hidden = ledger.calls.waits[waits.event] & ~waits.requested & ~(explicit[waits.event] & (waits.row < 0))
+    hidden = (
+        ledger.calls.waits[waits.event]
+        & ~waits.requested
+        & ~(explicit[waits.event] & (waits.row == waits.event))
+    )
     hidden &= waits.end < case.trace.work.start.max(initial=0)
 
     # Without the wait, the host could have worked ahead for as long as kernels ran in it, and no longer.
@@ -66,31 +73,24 @@ def hidden_sync(case: Case) -> Finding | None:
     if time < SYNC_SHARE * ledger.wall:
         return None
 
-    site = host.name[np.where(waits.op >= 0, waits.op, waits.event)]
-    worst_site = next(iter(totals(site, cost)))
-    worst = int(np.where(site == worst_site, cost, 0).argmax())
-    frame = ledger.context.cells.innermost(host.has(Role.USER_FRAME))[
-        ledger.context.cells.middle(waits.event)
-    ]
-    places = [
-        label(case.trace.name_of(event) or "")
-        for event in (waits.event[worst], waits.row[worst], frame[worst])
-    ]
-    name = case.trace.names[worst_site]
+    site = host.name[either(waits.op, waits.event)]
+    costliest = site == next(iter(totals(site, cost)))
     return Finding(
         "hidden_sync",
         time / 1e3,
         f"{counted(int(hidden.sum()), 'wait')} emptied the device's queue, which left it idle for "
-        f"{case.share(time, SYNC_SHARE)}. The costliest is {name}"
-        + "".join(
-            f", {word} {place}"
-            for word, place in zip(("through", "in", "from"), places, strict=True)
-            if place not in ("", name)
-        )
-        + ".",
+        f"{case.share(time, SYNC_SHARE)}. The costliest is {_place(case, int((cost * costliest).argmax()))}.",
         "Keep values on the device during the step: avoid .item(), .cpu(), printing, boolean masks and "
         "branching on tensors, and read results once every few steps.",
     )
+
+
+def _place(case: Case, wait: int) -> str:
+    """A wait's call, then its op, its row and the user's function, as far as they are known."""
+    cells, waits = case.ledger.context.cells, case.waits
+    frames = cells.innermost(case.host.has(Role.USER_FRAME))[cells.middle(waits.event)]
+    names = [case.trace.name_of(events[wait]) for events in (waits.event, waits.op, waits.row, frames)]
+    return " in ".join(dict.fromkeys(label(name) for name in names if name))
 
 
 def _between_work(case: Case) -> Mask:

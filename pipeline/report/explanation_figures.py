@@ -63,13 +63,13 @@ def billed_and_caused(explanation: dict[str, Any]) -> Figure:
     return figure
 
 
-def timeline(explanation: dict[str, Any]) -> Figure:
+def timeline(explanation: dict[str, Any], *, narrow: bool = False) -> Figure:
     """The owners' shares over time, under a strip that marks the waits."""
     start, wall, bins = explanation["start_us"], explanation["wall_us"], explanation["timeline_us"]
     unit, size = _unit(start + wall)
     times = np.array(list(bins.values()))
     edges = np.linspace(start, start + wall, times.shape[1] + 1) / size
-    figure, axes = _canvas(3.6, width_in=10)
+    figure, axes = _canvas(4.2) if narrow else _canvas(3.6, width_in=10)
     floor = np.zeros(times.shape[1])
     for owner, share in zip(bins, 100 * times / (wall / times.shape[1]), strict=True):
         axes.stairs(
@@ -84,7 +84,7 @@ def timeline(explanation: dict[str, Any]) -> Figure:
     axes.set(xlim=(edges[0], edges[-1]), ylim=(0, 110 if spans else 100), yticks=range(0, 101, 25))
     axes.set(xlabel=f"time from the trace's first event ({unit})", ylabel="share of the time (%)")
     axes.grid(False)
-    figure.legend(loc="outside upper center", ncols=6, frameon=False)
+    figure.legend(loc="outside upper center", ncols=3 if narrow else 6, frameon=False)
     return figure
 
 
@@ -98,7 +98,7 @@ def _bars(times_us: dict[str, float], colours: list[str], change: bool) -> Figur
     )
     axes.set_yticks(range(len(values)), [_label(name) for name in times_us])
     low, high = min(*values, 0) / size, max(*values, 0) / size
-    room = (high - low) * (0.5 if low < 0 < high else 0.3)  # for the figures beside the bars
+    room = (high - low) * (0.6 if low < 0 < high else 0.3)  # for the figures beside the bars
     axes.set(xlim=(low - room * (low < 0), high + room * (high > 0)), ylim=(len(values) - 0.4, -0.6))
     axes.set_xlabel(f"{'difference in time' if change else 'time'} ({unit})")
     axes.grid(False, axis="y")

@@ -30,6 +30,7 @@ def _figures(explanation: dict[str, Any]) -> dict[str, str]:
     return {
         "owners": embed(figures.owners(explanation["ledger_us"])),
         "timeline": embed(figures.timeline(explanation)),
+        "narrow_timeline": embed(figures.timeline(explanation, narrow=True)),
         "layers": embed(figures.billed_and_caused(explanation)),
     }
 

@@ -137,8 +137,8 @@ def _difference(explanation: dict[str, Any]) -> list[str]:
     change = explanation["difference"]
     unit = "a step" if change["per"] == "step" else "over the whole windows"
     lines = _wrap(
-        f"{explanation['trace']} minus {explanation['baseline']['trace']}: {signed(change['wall_us'])} {unit}, "
-        "as profiled",
+        f"{explanation['trace']} minus {explanation['baseline']['trace']}: "
+        f"{signed(change['wall_us'])} {unit}, as profiled",
         "",
     )
     layers = {row["name"]: row["caused_us"] for row in change["layers"][:ROWS]}

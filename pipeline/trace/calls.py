@@ -9,9 +9,10 @@ from pipeline.trace.intervals import Coverage, Ints, Mask, find, is_first, pick
 from pipeline.trace.model import Trace
 from pipeline.trace.roles import CALLS, Role
 
-# A call that only queues work returns in 2 to 30 us, on every GPU and driver in our sample.
+# A call that only queues work returns in some tens of microseconds at most.
 BLOCKED_NS = 200_000
 INITIALISING_NS = 2_000_000
+LOADING_NS = 250_000_000  # too long for a free or a query to be doing only that
 DEEP_QUEUE = 256  # drivers hold about a thousand launches
 
 
@@ -50,13 +51,13 @@ def calls_of(trace: Trace, context: Context) -> Calls:
     can_be_held = host.has(Role.FREE, Role.ASYNC_COPY) | host.has(Role.LAUNCH) & (pending >= DEEP_QUEUE)
     held = slow & ~waits & can_be_held & (2 * busy >= host.duration)
 
-    stalled = slow & ~waits & ~held & (host.duration - busy >= INITIALISING_NS)
-    return Calls(launch, work, waits, held, _first_uses(trace, context, work, stalled))
+    idle = np.where(slow & ~waits & ~held, host.duration - busy, 0)
+    return Calls(launch, work, waits, held, _first_uses(trace, context, work, idle))
 
 
-def _first_uses(trace: Trace, context: Context, work: Ints, stalled: Mask) -> Mask:
+def _first_uses(trace: Trace, context: Context, work: Ints, idle: Ints) -> Mask:
     """Of the calls that stalled beside an idle device, those that did so because something was new."""
-    host = trace.host
+    host, stalled = trace.host, idle >= INITIALISING_NS
     if not stalled.any():
         return stalled
     first_call = is_first(host.name, host.start)
@@ -65,12 +66,14 @@ def _first_uses(trace: Trace, context: Context, work: Ints, stalled: Mask) -> Ma
     found = stalled & host.has(Role.LAUNCH) & (first_call | new_kernel) & ~trace.named(host, "Graph")
 
     # Libraries create their handles behind a free or a query, in the first op that needs them.
-    # The same stall in a later op of that name is no initialisation.
+    # A stall that comes back in later ops of that name is no initialisation.
     others = np.flatnonzero(stalled & host.has(Role.FREE, Role.QUERY))
     op = pick(context.op, context.cells.middle(others))
     is_new = np.where(op >= 0, pick(first_call, op, False), first_call[others])
     site = host.name[others].astype(np.int64) * (len(trace.names) + 1) + pick(host.name, op)
-    found[others] = ~np.isin(site, site[~is_new])
+    later_sites, repeats = np.unique(site[~is_new], return_counts=True)
+    found[others] = is_new & ~np.isin(site, later_sites[repeats > 1])
 
     before_any_work = host.end <= trace.work.start.min(initial=trace.end)
-    return found | stalled & host.has(Role.MALLOC) & first_call & before_any_work
+    found |= stalled & host.has(Role.MALLOC) & first_call & before_any_work
+    return found | stalled & host.has(Role.FREE, Role.QUERY) & (idle >= LOADING_NS)

@@ -1,5 +1,6 @@
 """Reads torch.profiler's Chrome traces, from the 2021 schema on."""
 
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -84,11 +85,12 @@ def _stamps(data: bytearray, events: list[Event], chosen: Ints) -> tuple[Ints, M
     """The chosen events' times in nanoseconds, and which of them are usable."""
     micros = np.array([event.ts for event in events], np.float64)[chosen]
     timed = np.abs(micros) < _MAX_US
-    if (micros == 0).any() and np.abs(micros[timed & (micros != 0)]).min(initial=np.inf) > 1e9:
-        timed &= (micros != 0) | (not (timed & (micros != 0)).any())  # CUPTI writes 0 for a time that it lost
+    others = micros[timed & (micros != 0)]
+    if len(others) and others.min() > 1e9:
+        timed &= micros != 0  # CUPTI writes 0 for a time that it lost
     micros = np.where(timed, micros, 0)
     whole = np.floor(micros)
-    if np.abs(micros).max(initial=0) >= 2**43 and (micros != whole).any():
+    if np.abs(micros).max(initial=0) >= 2**43 and re.search(rb'"ts": *"?\d+\.', data):
         # From here up, float64 no longer holds nanoseconds, and short events would change order.
         exact = chrome_schema.exact_stamps(data)
         stamps = [int((exact[n] or 0) * 1000) if ok else 0 for n, ok in zip(chosen, timed, strict=True)]

@@ -23,8 +23,8 @@ def _about_device(ledger: Ledger) -> Iterator[str]:
     if trace.device == "cpu":
         if trace.device_name:
             yield (
-                f"The machine has a GPU ({trace.device_name}), but no device activity was recorded, so ops are "
-                "read as running on the CPU. If they ran on the GPU, record with ProfilerActivity.CUDA too."
+                f"The machine has a GPU ({trace.device_name}), but no device activity was recorded, so ops "
+                "are read as running on the CPU. If they ran on the GPU, record ProfilerActivity.CUDA too."
             )
         return
 
@@ -58,8 +58,8 @@ def _about_device(ledger: Ledger) -> Iterator[str]:
         )
     if (early := int((work.end < pick(host.start, calls.launch)).sum())) > NOTABLE_SHARE * len(work):
         yield (
-            f"{early:,} kernels and copies end before their launch begins: the host's and the device's clocks "
-            "disagree, so short gaps and waits are unreliable."
+            f"{early:,} kernels and copies end before their launch begins: the host's and the device's "
+            "clocks disagree, so short gaps and waits are unreliable."
         )
     if (devices := len(np.unique(work.device))) > 1:
         yield f"{devices} devices share this ledger: an instant is kernel time if any of them runs a kernel."
@@ -70,8 +70,8 @@ def _about_device(ledger: Ledger) -> Iterator[str]:
     if unexplained.max(initial=0) >= max(LONG_WAIT_NS, NOTABLE_SHARE * ledger.wall):
         longest = int(unexplained.argmax())
         yield (
-            f"{trace.names[blocked.name[longest]]} blocked for {duration(unexplained[longest] / 1e9)} with no "
-            "recorded device work. The trace does not show what it waited for."
+            f"{trace.names[blocked.name[longest]]} blocked for {duration(unexplained[longest] / 1e9)} with "
+            "no recorded device work. The trace does not show what it waited for."
         )
 
 

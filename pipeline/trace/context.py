@@ -20,7 +20,7 @@ class Context:
     cells: Cells
     op: Ints  # the innermost
     top_op: Ints  # the outermost that is no wrapper: the one that the code called
-    row: Ints  # the layer, or else the top-level op
+    row: Ints  # the layer, or else the top-level op, or else a blocking call
     phase: Ints
     origin: Ints  # for each host event: the cell of its forward op, if it is a backward node
 
@@ -38,6 +38,7 @@ def context_of(trace: Trace) -> Context:
     # A compiled region gives way to the ops in it. Users' ranges are rows only where no ops were recorded.
     top_level = cells.outermost(ops & ~compiled | host.has(Role.OPTIMIZER, Role.DATA, Role.COMPILE))
     row = either(layer, either(top_level, op if ops.any() else cells.innermost(host.has(Role.RANGE))))
+    row = either(row, cells.outermost(host.has(Role.SYNC)))
 
     origin = _origins(trace, cells, nodes)
     node = cells.innermost(origin >= 0)

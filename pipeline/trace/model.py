@@ -123,6 +123,7 @@ def assemble(
     # The ledger lays the threads end to end on one int64 axis, and sums nanoseconds exactly in float64.
     if end - origin >= 2**53 or (end - origin + 1) * (int(host.thread.max(initial=0)) + 1) >= 2**62:
         raise BadInput(f"its events span {(end - origin) / 86400e9:,.0f} days, so its clock is corrupt")
+    device = device or _device(names, host, work)
     flows = flows or Flows(*[np.zeros(0, np.int64)] * 4)
     return Trace(
         names=names,
@@ -132,8 +133,8 @@ def assemble(
             flows, forward_time=flows.forward_time - origin, backward_time=flows.backward_time - origin
         ),
         end=end - origin,
-        device=device or _device(names, host, work),
-        device_name=device_name,
+        device=device,
+        device_name=None if device == "cpu_async" else device_name,
         warnings=list(warnings),
     )
 

@@ -43,9 +43,9 @@ def _read(path: Path) -> Trace:
     opening = head[:4096].decode(encoding, errors="replace").lstrip()[:1]
     if not opening and len(head) <= 4096:
         raise BadInput("the file is empty")
-    if head.startswith(b"NVIDIA Tegra Profiler Report") or path.suffix in (".nsys-rep", ".qdrep"):
-        raise BadInput(f"it is an Nsight report. Export it first: nsys export --type sqlite {path.name}")
     if opening not in ("{", "[", ""):
+        if path.suffix in (".nsys-rep", ".qdrep"):
+            raise BadInput(f"export this Nsight report first: nsys export --type sqlite {path.name}")
         raise BadInput(f"it is not a trace; {_EXPECTED}")
     data = bytearray(head)
     for chunk in chunks:

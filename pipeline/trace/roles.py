@@ -82,12 +82,14 @@ _PATTERNS = {
         *_MARKS,
         (Role.CUSTOM_NODE, r"torch::autograd::CppNode"),
         (Role.NODE, r"autograd::engine::|torch::autograd::|\w+Backward\d+$"),
+        (Role.NODE, r"GeneratedBackwardFor_\w+Backward$"),  # torch.library's wrappers, backward and forward
+        (Role.VIEW, r"GeneratedBackwardFor_"),
         (Role.CUSTOM_NODE, r"\w+Backward$"),
         (Role.COPY, r"aten::(copy_|_to_copy|_copy_from|_foreach_copy_|clone|contiguous)$"),
         (Role.ALLOCATE, r"aten::((new_)?empty(_like|_strided|_permuted)?|_empty_\w+|resize_|resize_as_)$"),
         (Role.VIEW, rf"aten::({'|'.join(_VIEWS.split())})$|detach$|profiler::|PythonSubclass|PythonDispatch"),
         (Role.VIEW, r"TorchDynamo Cache Lookup|Pregraph bytecode|AOTDispatcher Runtime Wrapper"),
-        (Role.PACK, r"\w+::\w*(_prepack|reorder_\w+_weight|_weight_to_int4pack)"),
+        (Role.PACK, r"\w+::\w*(_prepack(?!ed)|reorder_\w+_weight|_weight_to_int4pack)"),
         (Role.COMPUTE, r""),
     ],
     Kind.RANGE: [*_MARKS, (Role.RANGE, r"")],
@@ -134,4 +136,6 @@ def role_of(kind: Kind, name: str) -> Role:
 
 def label(name: str) -> str:
     """The name of a row, without the prefix that marked it."""
+    if name.startswith("enumerate(DataLoader)#"):
+        return "DataLoader"
     return re.sub(r"^(layer::|nn\.Module: |autograd::engine::evaluate_function: )", "", name)

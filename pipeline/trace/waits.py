@@ -35,7 +35,8 @@ def waits_of(ledger: Ledger) -> Waits:
     blocking = ledger.calls.waits | ledger.calls.held
     event = np.flatnonzero(blocking & ledger.in_window(host.start, host.end))
     # A driver call inside a runtime call is the same wait.
-    event = event[context.cells.outermost(blocking)[context.cells.middle(event)] == event]
+    event = event[host.duration[event] > 0]
+    event = event[context.cells.outermost(blocking)[context.cells.last[event] - 1] == event]
     event = event[np.argsort(host.start[event], kind="stable")]
     start, end = (np.clip(time[event], ledger.edges[0], ledger.edges[-1]) for time in (host.start, host.end))
     cell = context.cells.middle(event)

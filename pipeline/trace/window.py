@@ -45,9 +45,8 @@ def window_of_steps(trace: Trace, first: int, last: int) -> tuple[int, int]:
         raise BadInput("the trace marks no steps (ProfilerStep#N). Narrow it with --range-ms instead.")
     for number in (first, last):
         if number not in steps.number.tolist():
-            raise BadInput(
-                f"the trace has no step {number}; its steps run from {steps.number.min()} to {steps.number.max()}"
-            )
+            known = f"{steps.number.min()} to {steps.number.max()}"
+            raise BadInput(f"the trace has no step {number}; its steps run from {known}")
     chosen = steps.take((steps.number >= first) & (steps.number <= last))
     return int(chosen.start.min()), int(chosen.end.max())
 

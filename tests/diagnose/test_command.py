@@ -1,0 +1,118 @@
+import io
+import json
+import subprocess
+import sys
+
+import pytest
+
+from pipeline.explain import main
+from pipeline.report import explanation_page
+from tests.trace.timeline import Timeline, queued_work
+
+
+def steps(count, length):
+    timeline = Timeline().steps(*range(0, (count + 1) * length, length))
+    for start in range(0, count * length, length):
+        timeline.op("aten::mm", start, start + 500).op("aten::copy_", start + 500, start + length)
+    return timeline
+
+
+def explain(tmp_path, *arguments):
+    main([*map(str, arguments), "--out", str(tmp_path / "out")])
+    return json.loads((tmp_path / "out" / "explanation.json").read_text())
+
+
+def test_writes_the_result_and_a_page_that_can_be_redrawn_from_it(tmp_path, capsys):
+    trace = queued_work(layerlab={"device": "cpu_async"}, deviceProperties=[{"id": 0, "name": "A100"}])
+    result = explain(tmp_path, trace.write(tmp_path / "t.json"))
+    assert (result["format"], result["files"], result["wall_us"]) == (1, ["report.html"], 1000)
+    printed, page = capsys.readouterr().out, (tmp_path / "out" / "report.html").read_text()
+    assert "1.00 ms on cpu_async" in printed
+    assert "for first 570 µs, second 300 µs" in printed
+    assert result["device"] == {"type": "cpu_async", "name": None}
+    explanation_page.write(result, tmp_path / "again.html")
+    assert (tmp_path / "again.html").read_text() == page
+
+
+def test_names_from_a_trace_stay_text(tmp_path, capsys):
+    timeline = Timeline().mark("layer::<script>$\\x$ 層\x1b[2J", 0, 10).op("aten::mm", 0, 10)
+    explain(tmp_path, timeline.write(tmp_path / "t.json"))
+    page = (tmp_path / "out" / "report.html").read_text()
+    assert "&lt;script&gt;" in page
+    assert "<script" not in page
+    assert "\x1b" not in capsys.readouterr().out
+
+
+def test_an_ascii_terminal(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    explain(tmp_path, Timeline().op("my::層", 0, 10).write(tmp_path / "t.json"), "--no-report")
+    terminal.seek(0)
+    assert terminal.readline() == "t.json: 10.0 us on cpu\n"
+
+
+def test_without_a_report_nothing_heavy_is_imported(tmp_path):
+    heavy = {"torch", "matplotlib", "pandas", "seaborn"}
+    code = f"import sys, pipeline.explain as e; e.main(); print({heavy} & set(sys.modules))"
+    command = [sys.executable, "-c", code, queued_work().write(tmp_path / "t.json"), "--no-report"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert done.stdout.endswith("set()\n")
+    assert [path.name for path in (tmp_path / "outputs" / "explain").iterdir()] == ["explanation.json"]
+
+
+@pytest.mark.parametrize(
+    ("flag", "value", "start_us", "wall_us", "numbers"),
+    [
+        ("--steps", "1", 1000, 1000, [1]),
+        ("--steps", "1:2", 1000, 2000, [1, 2]),
+        ("--range-ms", "0.5:2.25", 500, 1750, [1]),
+        ("--range-ms", "3:", 3000, 1000, [3]),
+        ("--range-ms", ":99", 0, 4000, [0, 1, 2, 3]),
+    ],
+)
+def test_narrowing(tmp_path, flag, value, start_us, wall_us, numbers):
+    result = explain(tmp_path, steps(4, 1000).write(tmp_path / "t.json"), "--no-report", flag, value)
+    assert (result["start_us"], result["wall_us"]) == (start_us, wall_us)
+    assert [step["number"] for step in result["steps"]] == numbers
+
+
+@pytest.mark.parametrize(
+    ("timeline", "flag", "value", "words"),
+    [
+        (steps(4, 1000), "--steps", "2:9", "no step 9; its steps run from 0 to 3"),
+        (steps(4, 1000), "--steps", "3:1", "rising range"),
+        (queued_work(), "--steps", "1", "marks no steps"),
+        (queued_work(), "--range-ms", "5:6", "runs from 0 to 1 ms"),
+        (queued_work(), "--range-ms", "nan:1", "rising milliseconds"),
+    ],
+)
+def test_bad_input_exits_with_2_and_leaves_nothing(tmp_path, capsys, timeline, flag, value, words):
+    with pytest.raises(SystemExit) as stop:
+        explain(tmp_path, timeline.write(tmp_path / "t.json"), flag, value)
+    assert stop.value.code == 2
+    assert words in capsys.readouterr().err
+    assert not (tmp_path / "out").exists()
+
+
+def test_two_traces_are_compared_step_for_step(tmp_path, capsys):
+    slow, fast = steps(2, 900).write(tmp_path / "slow"), steps(5, 600).write(tmp_path / "fast")
+    result = explain(tmp_path, slow, fast)
+    change = result["difference"]
+    assert (result["wall_us"], result["baseline"]["wall_us"]) == (1800, 3000)
+    assert (change["per"], change["wall_us"], change["ledger_us"]["copy"]) == ("step", 300, 300)
+    assert [(row["name"], row["caused_us"]) for row in change["layers"]] == [
+        ("aten::copy_", 300),
+        ("aten::mm", 0),
+    ]
+    assert "slow minus fast: +300 µs a step" in capsys.readouterr().out
+
+
+def test_traces_without_steps_are_compared_whole(tmp_path):
+    queued, stepped = queued_work().write(tmp_path / "a"), steps(5, 600).write(tmp_path / "b")
+    change = explain(tmp_path, queued, stepped, "--no-report")["difference"]
+    assert (change["per"], change["wall_us"]) == ("window", -2000)
+    assert sum(change["ledger_us"].values()) == sum(row["caused_us"] for row in change["layers"]) == -2000
+
+
+def test_a_trace_does_not_differ_from_itself(tmp_path):
+    path = queued_work().write(tmp_path / "t.json")
+    assert not any(explain(tmp_path, path, path)["difference"]["ledger_us"].values())
