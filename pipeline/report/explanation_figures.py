@@ -77,7 +77,8 @@ def timeline(explanation: dict[str, Any], *, narrow: bool = False) -> Figure:
         )
         floor = floor + share
     if spans := [(wait["start_us"] / size, wait["duration_us"] / size) for wait in explanation["waits"]]:
-        axes.broken_barh(spans, (103, 5), facecolor=_DARK, edgecolor=_DARK, lw=0.3, label="host blocked")
+        label = "host blocked" if len(spans) == explanation["wait_count"] else "longest waits"
+        axes.broken_barh(spans, (103, 5), facecolor=_DARK, edgecolor=_DARK, lw=0.3, label=label)
     if 1 < len(explanation["steps"]) <= 50:
         starts = [step["start_us"] / size for step in explanation["steps"]]
         axes.vlines(starts, 0, 100, color="black", linestyle="dotted", lw=1.2, label="step begins")

@@ -34,9 +34,13 @@ def signed(value: float) -> str:
 
 
 def shorten(name: str, length: int) -> str:
-    """Keeps both ends: layers of one model share their beginnings, and kernels their ends."""
+    """Keeps both ends, since layers of one model share their beginnings. A C++ template keeps its start."""
+    if len(name) > length:
+        name = re.sub(r"^void |at::(native::)?|\(anonymous namespace\)::|\(int\)", "", name)
     if len(name) <= length:
         return name
+    if "<" in name:
+        return f"{name[: length - 1]}…"
     tail = length // 3
     return f"{name[: length - tail - 1]}…{name[-tail:]}"
 
