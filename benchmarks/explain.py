@@ -104,9 +104,7 @@ def training_events() -> Iterator[dict[str, Any]]:
     """An endless GPU training run of 50 layers, with shapes recorded. Every event is a complete one."""
     clock, number = 1e12, 0
 
-    def event(
-        category: str, name: str, offset: float, length: float, tid: int, **args: Any
-    ) -> dict[str, Any]:
+    def event(category: str, name: str, offset: float, length: float, tid: int, **args: Any) -> dict[str, Any]:
         shapes = {"Input Dims": [[64, 512, 28, 28], [512, 512, 3, 3], []], "Input type": ["float"] * 3}
         times = {"ts": round(clock + offset, 3), "dur": length}
         args = {"External id": number, "Record function id": 0, "Ev Idx": number, **shapes, **args}
@@ -133,9 +131,7 @@ def training_events() -> Iterator[dict[str, Any]]:
                 yield event("cpu_op", inner, 5.125, 35.5, tid, **(link if tid == 1 else {}))
                 yield event("cpu_op", "aten::empty", 8.75, 3.125, tid)
                 yield event("cuda_runtime", "cudaLaunchKernel", 20.5, 6.25, tid, correlation=number)
-                yield event(
-                    "kernel", f"void gemm<float, {layer}, 128>(Params)", 30, 48.5, 7, correlation=number
-                )
+                yield event("kernel", f"void gemm<float, {layer}, 128>(Params)", 30, 48.5, 7, correlation=number)
                 clock += 50
         yield event("cuda_runtime", "cudaDeviceSynchronize", 1, 40, 1)
         clock += 100
@@ -163,9 +159,7 @@ def main() -> None:
     commands = parser.add_subparsers(dest="command", required=True)
     peer = commands.add_parser("peer")
     peer.add_argument("folder", type=Path)
-    peer.add_argument(
-        "--hta-python", required=True, help="the Python of an environment with HTA and pandas 2"
-    )
+    peer.add_argument("--hta-python", required=True, help="the Python of an environment with HTA and pandas 2")
     commands.add_parser("scaling")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

@@ -45,9 +45,7 @@ def build(folder: str, flags: list[str]) -> Path:
         library.parent.mkdir(parents=True, exist_ok=True)
         workspace = tempfile.TemporaryDirectory(dir=library.parent, prefix=".build-")
     except OSError as error:
-        raise BuildError(
-            f"cannot write to {library.parent}: {error.strerror}. Set LAYERLAB_CACHE."
-        ) from error
+        raise BuildError(f"cannot write to {library.parent}: {error.strerror}. Set LAYERLAB_CACHE.") from error
     with workspace as scratch, ThreadPoolExecutor(os.cpu_count()) as pool:
 
         def compile_one(source: Path) -> str:
@@ -81,7 +79,5 @@ def _call(command: list[str]) -> str:
     if done.returncode:
         lines = done.stderr.strip().splitlines()
         shown = "\n".join([line for line in lines if "error" in line][:5] or lines[-5:])
-        raise BuildError(
-            f"the C++ compiler {command[0]} failed with status {done.returncode}\n{shown}".strip()
-        )
+        raise BuildError(f"the C++ compiler {command[0]} failed with status {done.returncode}\n{shown}".strip())
     return done.stdout

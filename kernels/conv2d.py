@@ -16,15 +16,12 @@ def register(ops: Any, fused: bool) -> None:
 
 def _register(ops: Any, name: str, pool: int) -> None:
     """A pooled op also returns `choice`, which its gradient ops take after the gradient."""
-    forward, input_grad, weight_grad = (
-        getattr(ops, name + end) for end in ("", "_input_grad", "_weight_grad")
-    )
+    forward, input_grad, weight_grad = (getattr(ops, name + end) for end in ("", "_input_grad", "_weight_grad"))
 
     def fake_forward(x: Tensor, w: Tensor, bias: Tensor | None, *window: Any) -> Any:
         stride, padding, dilation, _ = window
         sides = [
-            ((x.shape[2 + i] + 2 * padding[i] - dilation[i] * (w.shape[2 + i] - 1) - 1) // stride[i] + 1)
-            // pool
+            ((x.shape[2 + i] + 2 * padding[i] - dilation[i] * (w.shape[2 + i] - 1) - 1) // stride[i] + 1) // pool
             for i in range(2)
         ]
         y = x.new_empty((x.shape[0], w.shape[0], *sides))

@@ -25,9 +25,7 @@ def register_backward(op: Any, backward: Callable[..., Any], setup_context: Call
 
     def first_order(ctx: Any, *grads: torch.Tensor) -> Any:
         if torch.is_grad_enabled():
-            raise RuntimeError(
-                f"{op.__name__} has no second derivative, so create_graph=True is not supported"
-            )
+            raise RuntimeError(f"{op.__name__} has no second derivative, so create_graph=True is not supported")
         return backward(ctx, *grads)
 
     torch.library.register_autograd(op.default, first_order, setup_context=setup_context)

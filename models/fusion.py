@@ -34,9 +34,7 @@ def blocks(layers: Sequence[nn.Module]) -> Iterator[tuple[int, int]]:
 
 def is_customised(layer: nn.Module) -> bool:
     """Whether a hook or a patched `forward` expects to see this layer's own input or output."""
-    hooks = (
-        layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks
-    )
+    hooks = layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks
     return bool(hooks) or "forward" in layer.__dict__
 
 
@@ -54,10 +52,5 @@ def _halves(pool: Any) -> bool:
     def both(setting: Any, value: int) -> bool:
         return setting in (value, (value, value), [value, value])
 
-    window = (
-        both(pool.kernel_size, 2)
-        and both(pool.stride, 2)
-        and both(pool.padding, 0)
-        and both(pool.dilation, 1)
-    )
+    window = both(pool.kernel_size, 2) and both(pool.stride, 2) and both(pool.padding, 0) and both(pool.dilation, 1)
     return window and not pool.ceil_mode and not pool.return_indices

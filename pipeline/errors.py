@@ -1,6 +1,7 @@
 """The errors that users see, and the exit status of each."""
 
 import os
+import re
 import sys
 import traceback
 from collections.abc import Iterator
@@ -32,6 +33,19 @@ class RunFailed(LayerlabError):
 def say(message: str) -> None:
     """Progress and warnings go to stderr, so that stdout holds results alone."""
     print(message, file=sys.stderr, flush=True)
+
+
+def show(result: str) -> None:
+    """Prints a result, whatever the terminal's encoding lacks."""
+    encoding = sys.stdout.encoding or "utf-8"
+    if encoding.lower() in ("ascii", "ansi_x3.4-1968"):
+        result = result.replace("µ", "u")
+    print(result.encode(encoding, "replace").decode(encoding), flush=True)
+
+
+def without_credentials(text: str) -> str:
+    """Drops the user, password and query from every URI in the text."""
+    return re.sub(r"(\w://[^\s?]*)\?\S*", r"\1", re.sub(r"(\w://)\S*@", r"\1", text))
 
 
 def debugging() -> bool:

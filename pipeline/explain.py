@@ -2,12 +2,11 @@
 
 import argparse
 import re
-import sys
 from pathlib import Path
 
 from pipeline.diagnose.difference import difference
 from pipeline.diagnose.explanation import explain_file
-from pipeline.errors import exit_on_error, say
+from pipeline.errors import exit_on_error, say, show
 from pipeline.record.folder import claim_folder, draft
 from pipeline.report.explanation_text import summary
 
@@ -26,16 +25,8 @@ def main(argv: list[str] | None = None) -> None:
 
                 explanation_page.write(explanation, result.path / "report.html")
             result.publish(explanation)
-        _show(summary(explanation))
+        show(summary(explanation))
         say(f"\nWrote {out / ('explanation.json' if options.no_report else 'report.html')}")
-
-
-def _show(text: str) -> None:
-    """Prints to a terminal of any encoding."""
-    encoding = sys.stdout.encoding or "utf-8"
-    if not "µ".encode(encoding, "ignore"):
-        text = text.replace("µs", "us")
-    print(text.encode(encoding, "replace").decode(encoding))
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -44,16 +35,12 @@ def _parser() -> argparse.ArgumentParser:
         description="Charge every microsecond of a recorded trace to what caused it.",
         allow_abbrev=False,
     )
-    parser.add_argument(
-        "trace", type=Path, help="torch.profiler JSON or Nsight Systems SQLite, plain or gzip"
-    )
+    parser.add_argument("trace", type=Path, help="torch.profiler JSON or Nsight Systems SQLite, plain or gzip")
     parser.add_argument("baseline", type=Path, nargs="?", help="a second trace, to subtract from the first")
     parser.add_argument("--out", type=Path, metavar="DIR", help="default: a new folder in outputs/")
     parser.add_argument("--no-report", action="store_true", help="skip report.html")
     narrow = parser.add_mutually_exclusive_group()
-    narrow.add_argument(
-        "--steps", type=_steps, metavar="N[:M]", help="only ProfilerStep#N, or N to M inclusive"
-    )
+    narrow.add_argument("--steps", type=_steps, metavar="N[:M]", help="only ProfilerStep#N, or N to M inclusive")
     narrow.add_argument(
         "--range-ms",
         type=_range,
@@ -73,9 +60,7 @@ def _steps(text: str) -> tuple[int, int]:
 def _range(text: str) -> tuple[float, float]:
     match = re.fullmatch(r"(\d*\.?\d+)?:(\d*\.?\d+)?", text.strip())
     if not match or float(match[1] or 0) >= float(match[2] or "inf"):
-        raise argparse.ArgumentTypeError(
-            f"expected rising milliseconds like 20:45.5, 20: or :45, got {text!r}"
-        )
+        raise argparse.ArgumentTypeError(f"expected rising milliseconds like 20:45.5, 20: or :45, got {text!r}")
     return float(match[1] or 0), float(match[2] or "inf")
 
 

@@ -28,9 +28,7 @@ def explain_file(
 ) -> dict[str, Any]:
     """Explains the whole trace, or its steps from one number to another, or a range of its time."""
     trace = read_trace(path)
-    window = (
-        window_of_steps(trace, *steps) if steps else window_of_times(trace, *range_ms) if range_ms else None
-    )
+    window = window_of_steps(trace, *steps) if steps else window_of_times(trace, *range_ms) if range_ms else None
     return {"trace": path.name, **explain_ledger(ledger_of(trace, window))}
 
 
@@ -46,8 +44,7 @@ def explain_ledger(ledger: Ledger) -> dict[str, Any]:
         "findings": [asdict(finding) for finding in findings_of(case)],
         "warnings": warnings_of(ledger),
         "steps": [
-            {"number": n, "start_us": start / 1e3, "duration_us": (end - start) / 1e3}
-            for n, start, end in steps
+            {"number": n, "start_us": start / 1e3, "duration_us": (end - start) / 1e3} for n, start, end in steps
         ],
         "layers": _layers(ledger),
         "kernels": _kernels(ledger),

@@ -55,9 +55,7 @@ def _recurs(case: Case) -> bool:
     if len(steps) > 1:  # cuDNN's search for algorithms takes and frees workspaces, but only at first
         frees &= host.start >= steps.end[0]
     cycles = np.unique(np.searchsorted(mallocs, host.start[frees]))
-    steps_with_mallocs = np.count_nonzero(
-        np.searchsorted(mallocs, steps.end) - np.searchsorted(mallocs, steps.start)
-    )
+    steps_with_mallocs = np.count_nonzero(np.searchsorted(mallocs, steps.end) - np.searchsorted(mallocs, steps.start))
     return len(cycles) >= REPEATS or bool(steps_with_mallocs >= max(REPEATS, len(steps) / 2))
 
 

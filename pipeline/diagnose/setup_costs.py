@@ -83,9 +83,7 @@ def _comes_back(site: Ints, occasion: Ints, time: Ints) -> Mask:
     """Marks the events of sites that run on enough occasions, but not a first that dwarfs the rest."""
     visits, visit = np.unique(np.stack([site, occasion], axis=1), axis=0, return_inverse=True)
     cost = np.bincount(visit.ravel(), time, len(visits))
-    _, first, group, count = np.unique(
-        visits[:, 0], return_index=True, return_inverse=True, return_counts=True
-    )
+    _, first, group, count = np.unique(visits[:, 0], return_index=True, return_inverse=True, return_counts=True)
     later_mean = (np.bincount(group, cost, len(first)) - cost[first]) / np.maximum(count - 1, 1)
     recurs = (count >= REPEATS)[group]
     recurs[first] &= cost[first] <= SLOW_FIRST * later_mean

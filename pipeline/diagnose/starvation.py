@@ -53,11 +53,7 @@ def hidden_sync(case: Case) -> Finding | None:
     ledger, waits, host = case.ledger, case.waits, case.host
     # An explicit synchronize between steps, outside any op or layer, is not hidden.
     explicit = case.trace.named(host, "DeviceSynchronize", "CtxSynchronize", "EventSynchronize", "queueSync")
-    hidden = (
-        ledger.calls.waits[waits.event]
-        & ~waits.requested
-        & ~(explicit[waits.event] & (waits.row == waits.event))
-    )
+    hidden = ledger.calls.waits[waits.event] & ~waits.requested & ~(explicit[waits.event] & (waits.row == waits.event))
     hidden &= waits.end < case.trace.work.start.max(initial=0)
 
     # Without the wait, the host could have worked ahead for as long as kernels ran in it, and no longer.
@@ -65,9 +61,7 @@ def hidden_sync(case: Case) -> Finding | None:
     until = next_wait[np.minimum(np.searchsorted(next_wait, waits.end), len(next_wait) - 1)]
     idle_after = ledger.time_within(case.feeding & _between_work(case), waits.end, until)
     # The wait's own idle time counts as far as a round trip explains it.
-    round_trip = np.minimum(
-        ledger.time_within(ledger.owned_by(Owner.wait), waits.start, waits.end), ROUND_TRIP_NS
-    )
+    round_trip = np.minimum(ledger.time_within(ledger.owned_by(Owner.wait), waits.start, waits.end), ROUND_TRIP_NS)
     cost = (np.minimum(waits.kernel, idle_after) + round_trip) * hidden
     time = min(int(cost.sum()), ledger.time(ledger.work < 0))
     if time < SYNC_SHARE * ledger.wall:

@@ -30,9 +30,7 @@ def read_result(path: Path) -> dict[str, Any]:
     if not isinstance(result, dict) or not isinstance(result.get("format"), int):
         raise BadInput(f"{path} is not a layerlab result: it has no format number")
     if result["format"] > FORMAT:
-        raise BadInput(
-            f"{path} has format {result['format']}; this layerlab reads up to {FORMAT}. Upgrade it."
-        )
+        raise BadInput(f"{path} has format {result['format']}; this layerlab reads up to {FORMAT}. Upgrade it.")
     return result
 
 

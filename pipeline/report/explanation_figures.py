@@ -72,9 +72,7 @@ def timeline(explanation: dict[str, Any], *, narrow: bool = False) -> Figure:
     figure, axes = _canvas(4.2) if narrow else _canvas(3.6, width_in=10)
     floor = np.zeros(times.shape[1])
     for owner, share in zip(bins, 100 * times / (wall / times.shape[1]), strict=True):
-        axes.stairs(
-            floor + share, edges, baseline=floor, fill=True, color=OWNER_COLOURS[owner], label=owner, lw=0
-        )
+        axes.stairs(floor + share, edges, baseline=floor, fill=True, color=OWNER_COLOURS[owner], label=owner, lw=0)
         floor = floor + share
     if spans := [(wait["start_us"] / size, wait["duration_us"] / size) for wait in explanation["waits"]]:
         label = "host blocked" if len(spans) == explanation["wait_count"] else "longest waits"
@@ -94,9 +92,7 @@ def _bars(times_us: dict[str, float], colours: list[str], change: bool) -> Figur
     unit, size = _unit(max(map(abs, values)))
     figure, axes = _canvas(0.9 + 0.3 * len(values))
     bars = axes.barh(range(len(values)), np.array(values) / size, color=colours)
-    axes.bar_label(
-        bars, [(signed if change else micros)(value) for value in values], padding=3, fontsize="small"
-    )
+    axes.bar_label(bars, [(signed if change else micros)(value) for value in values], padding=3, fontsize="small")
     axes.set_yticks(range(len(values)), [_label(name) for name in times_us])
     low, high = min(*values, 0) / size, max(*values, 0) / size
     room = (high - low) * (0.6 if low < 0 < high else 0.3)  # for the figures beside the bars

@@ -5,7 +5,7 @@ import textwrap
 from collections import Counter
 from typing import Any
 
-from pipeline.report.units import duration
+from pipeline.units import duration
 
 WIDTH = 100
 ROWS = 8
@@ -51,9 +51,7 @@ def headline(explanation: dict[str, Any]) -> str:
     text = f"{micros(explanation['wall_us'])} on {name}"
     if steps:
         text += f", {steps} step{'s' * (steps > 1)}"
-    return text + (
-        f", from {micros(explanation['start_us'])} into the trace" if explanation["start_us"] else ""
-    )
+    return text + (f", from {micros(explanation['start_us'])} into the trace" if explanation["start_us"] else "")
 
 
 def waited_for(wait: dict[str, Any]) -> list[tuple[str, float]]:
@@ -82,9 +80,7 @@ def summary(explanation: dict[str, Any]) -> str:
         parts = [[f"{explanation['trace']}: {headline(explanation)}"], _warnings(explanation)]
         parts += [section(explanation) for section in (_ledger, _layers, _waits, _findings)]
     # Names come from the trace, and must not be able to steer the terminal.
-    return "\n\n".join(
-        "\n".join(re.sub(r"[\x00-\x1f\x7f-\x9f]", "?", line) for line in part) for part in parts if part
-    )
+    return "\n\n".join("\n".join(re.sub(r"[\x00-\x1f\x7f-\x9f]", "?", line) for line in part) for part in parts if part)
 
 
 def _wrap(text: str, indent: str = "  ") -> list[str]:
@@ -123,9 +119,7 @@ def _waits(explanation: dict[str, Any]) -> list[str]:
             f"{micros(wait['kernel_us'])} of kernels, {micros(wait['copy_us'])} of copies"
         )
         if causes := waited_for(wait)[:3]:
-            lines += _wrap(
-                "for " + ", ".join(f"{shorten(name, 40)} {micros(time)}" for name, time in causes), "    "
-            )
+            lines += _wrap("for " + ", ".join(f"{shorten(name, 40)} {micros(time)}" for name, time in causes), "    ")
     return [f"Longest waits ({len(waits)} of {explanation['wait_count']:,})", *lines] if waits else []
 
 
@@ -152,9 +146,7 @@ def _difference(explanation: dict[str, Any]) -> list[str]:
         ("By layer or op, as caused (the largest changes)", layers),
         ("By finding (these can overlap)", change["at_stake_us"]),
     ):
-        changed = sorted(
-            ((name, time) for name, time in times.items() if time), key=lambda item: -abs(item[1])
-        )
+        changed = sorted(((name, time) for name, time in times.items() if time), key=lambda item: -abs(item[1]))
         if changed:
             lines += ["", title, *(f"  {shorten(name, 47):<48}{signed(time):>10}" for name, time in changed)]
     return lines

@@ -11,7 +11,7 @@ import matplotlib
 import seaborn
 from matplotlib.figure import Figure
 
-from pipeline.report import units
+from pipeline import units
 
 PALETTE = seaborn.color_palette("colorblind").as_hex()
 
@@ -19,10 +19,13 @@ PALETTE = seaborn.color_palette("colorblind").as_hex()
 @contextmanager
 def plot_style() -> Iterator[None]:
     """Draw inside this. It leaves the caller's matplotlib settings as they were."""
-    fixed = {"svg.hashsalt": "layerlab", "text.parse_math": False, "figure.constrained_layout.use": True}
-    with seaborn.axes_style("whitegrid"), seaborn.plotting_context("notebook", font_scale=0.9):
-        with matplotlib.rc_context(fixed):
-            yield
+    fixed: Any = {"svg.hashsalt": "layerlab", "text.parse_math": False, "figure.constrained_layout.use": True}
+    with (
+        seaborn.axes_style("whitegrid"),
+        seaborn.plotting_context("notebook", font_scale=0.9),
+        matplotlib.rc_context(fixed),
+    ):
+        yield
 
 
 def embed(figure: Figure) -> str:

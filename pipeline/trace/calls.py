@@ -45,9 +45,7 @@ def calls_of(trace: Trace, context: Context) -> Calls:
     waits = host.has(Role.SYNC) | host.has(Role.ASYNC_COPY) & under_way & (pageable | slow & ~on_device)
 
     queued = np.sort(host.start[launch[launch >= 0]])
-    pending = np.searchsorted(queued, host.start) - np.searchsorted(
-        np.sort(device.end[launch >= 0]), host.start
-    )
+    pending = np.searchsorted(queued, host.start) - np.searchsorted(np.sort(device.end[launch >= 0]), host.start)
     can_be_held = host.has(Role.FREE, Role.ASYNC_COPY) | host.has(Role.LAUNCH) & (pending >= DEEP_QUEUE)
     held = slow & ~waits & can_be_held & (2 * busy >= host.duration)
 

@@ -66,9 +66,7 @@ def read(data: bytearray) -> Trace:
     if skipped := int((~usable).sum()):
         warnings.append(f"{skipped:,} of {len(events):,} events have no usable time and were left out.")
     if len(np.unique(process[on_host & (kind == Kind.CALL)])) > 1:
-        warnings.append(
-            "The trace merges several processes, whose launch ids can collide. Explain one rank at a time."
-        )
+        warnings.append("The trace merges several processes, whose launch ids can collide. Explain one rank at a time.")
     return assemble(
         names,
         _place_overheads(host, kind[on_host]),

@@ -69,9 +69,7 @@ def ledger_of(trace: Trace, window: tuple[int, int] | None = None) -> Ledger:
     context = context_of(trace)
     calls, cells, device = calls_of(trace, context), context.cells, trace.work
     begin, end = window or (0, trace.end)
-    edges = distinct(
-        np.clip(np.concatenate([cells.start, device.start, device.end, [begin, end]]), begin, end)
-    )
+    edges = distinct(np.clip(np.concatenate([cells.start, device.start, device.end, [begin, end]]), begin, end))
 
     def winner(start: Ints, end: Ints, claims: Ints) -> Ints:
         """For each slice, the last of the claims that covers it."""

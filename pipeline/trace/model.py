@@ -129,9 +129,7 @@ def assemble(
         names=names,
         host=host.take(np.lexsort((-host.end, host.start, host.thread))).since(origin),
         work=work.take(np.lexsort((-work.end, work.start))).since(origin),
-        flows=replace(
-            flows, forward_time=flows.forward_time - origin, backward_time=flows.backward_time - origin
-        ),
+        flows=replace(flows, forward_time=flows.forward_time - origin, backward_time=flows.backward_time - origin),
         end=end - origin,
         device=device,
         device_name=None if device == "cpu_async" else device_name,

@@ -39,9 +39,7 @@ def read(path: Path) -> Trace:
 class _Export:
     def __init__(self, connection: sqlite3.Connection) -> None:
         self.connection = connection
-        self.tables = {
-            name for (name,) in connection.execute("SELECT name FROM sqlite_master WHERE type='table'")
-        }
+        self.tables = {name for (name,) in connection.execute("SELECT name FROM sqlite_master WHERE type='table'")}
         if "StringIds" not in self.tables:
             raise BadInput("it is an SQLite database, but not an Nsight Systems export")
         self.strings = {key: str(text) for key, text in self.select("StringIds", "id value")}

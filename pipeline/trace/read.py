@@ -77,12 +77,7 @@ def _chunks(path: Path) -> Iterator[bytes]:
                 size += len(chunk)
                 if size > MAX_BYTES:
                     raise BadInput(too_large)
-                if (
-                    packed
-                    and size > _RATIO_FROM_BYTES
-                    and file.seekable()
-                    and size > MAX_GZIP_RATIO * file.tell()
-                ):
+                if packed and size > _RATIO_FROM_BYTES and file.seekable() and size > MAX_GZIP_RATIO * file.tell():
                     raise BadInput(f"it unpacks to more than the limit of {MAX_GZIP_RATIO} times its size")
                 yield chunk
     except EOFError as error:

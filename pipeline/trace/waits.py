@@ -58,9 +58,7 @@ def kernels_during(ledger: Ledger, start: int, end: int) -> list[tuple[int, ...]
     slices = first + np.flatnonzero(ledger.owner[first:last] == Owner.kernel)
     name = ledger.trace.host.name
     columns = [ledger.trace.work.name[ledger.work[slices]]]
-    columns += [
-        np.where(events >= 0, name[events], -1) for events in (ledger.op[slices], ledger.caused[slices])
-    ]
+    columns += [np.where(events >= 0, name[events], -1) for events in (ledger.op[slices], ledger.caused[slices])]
     groups, index = np.unique(np.stack(columns, axis=1), axis=0, return_inverse=True)
     time = np.bincount(index.ravel(), ledger.duration[slices], len(groups))
     return [(*groups[n].tolist(), int(time[n])) for n in np.argsort(-time, kind="stable")]

@@ -50,9 +50,7 @@ def slow_launch(timeline, start, end):
 
 
 def slow_op(timeline, start, end):
-    timeline.op("aten::add", start, end).call("cudaLaunchKernel", end - 9, end - 5).kernel(
-        "add", end - 5, end
-    )
+    timeline.op("aten::add", start, end).call("cudaLaunchKernel", end - 9, end - 5).kernel("add", end - 5, end)
 
 
 def malloc_and_free(timeline, start, end):
@@ -60,9 +58,7 @@ def malloc_and_free(timeline, start, end):
 
 
 def copy(name):
-    return lambda timeline, start, end: timeline.call("cudaMemcpyAsync", start, start + 5).copy(
-        name, start + 5, end
-    )
+    return lambda timeline, start, end: timeline.call("cudaMemcpyAsync", start, start + 5).copy(name, start + 5, end)
 
 
 def launches(kernel_us, sync=None):

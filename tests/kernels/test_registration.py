@@ -31,12 +31,7 @@ def samples():
 
 every_op = pytest.mark.parametrize(
     ("rung", "name"),
-    [
-        (key, name)
-        for key, rung in kernels.RUNGS.items()
-        for name in samples()
-        if rung.fused or "relu" not in name
-    ],
+    [(key, name) for key, rung in kernels.RUNGS.items() for name in samples() if rung.fused or "relu" not in name],
 )
 
 

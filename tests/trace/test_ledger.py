@@ -25,9 +25,7 @@ def test_a_window_keeps_the_layer_of_a_launch_before_it():
 
 
 def test_stages_belong_to_their_op():
-    timeline = (
-        Timeline().op("layerlab::conv2d", 0, 100).op("stage::pack", 0, 30).mark("stage::multiply", 30, 90)
-    )
+    timeline = Timeline().op("layerlab::conv2d", 0, 100).op("stage::pack", 0, 30).mark("stage::multiply", 30, 90)
     result = timeline.op("aten::empty", 10, 15).explain()
     assert owners(result) == {"kernel": 95, "allocation": 5}
     assert result["kernels"] == [{"name": "layerlab::conv2d", "count": 1, "duration_us": 95}]

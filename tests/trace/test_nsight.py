@@ -75,11 +75,7 @@ def test_plain_ranges_are_the_rows_where_no_ops_were_recorded(tmp_path):
 
 
 def test_another_process_does_not_share_launch_ids(tmp_path):
-    graph = {
-        "CUPTI_ACTIVITY_KIND_GRAPH_TRACE(start, end, correlationId, globalPid)": [
-            (1000, 1100, 1, OTHER_PROCESS)
-        ]
-    }
+    graph = {"CUPTI_ACTIVITY_KIND_GRAPH_TRACE(start, end, correlationId, globalPid)": [(1000, 1100, 1, OTHER_PROCESS)]}
     result = explain_file(export(tmp_path / "t", TABLES | graph))
     assert (rows(result)["unattributed"], result["ledger_us"]["kernel"]) == (100, 1000)
 

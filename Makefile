@@ -1,0 +1,40 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/ready
+
+export DVC_NO_ANALYTICS := 1
+export MLFLOW_DISABLE_TELEMETRY := true
+
+.PHONY: repro test benchmark ui setup pin
+
+repro: $(READY)
+	@test -e .git || $(BIN)/dvc config --local core.no_scm true
+	$(BIN)/dvc repro
+	@echo "Report: reports/index.html"
+
+test: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/pytest
+
+benchmark: $(READY)
+	$(BIN)/python benchmarks/lenet.py
+
+ui: $(READY)
+	$(BIN)/layerlab ui
+
+setup: $(READY)
+
+# requirements.txt constrains the versions, so that pip leaves out what this platform does not need.
+$(READY): pyproject.toml requirements.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "layerlab needs Python 3.11 or newer: make PYTHON=...")'
+	$(PYTHON) -m venv .venv
+	@echo "Installing the pinned packages into .venv (about 7 GB, mostly torch)"
+	$(BIN)/python -m pip install --quiet --constraint requirements.txt --editable '.[dev]'
+	@echo 'export MLFLOW_DISABLE_TELEMETRY=true' >> $(BIN)/activate
+	@touch $@
+
+# Records the versions that .venv has now.
+pin:
+	{ echo '# Exact versions, written by `make pin`.'; $(BIN)/python -m pip freeze --exclude-editable; } > requirements.txt

@@ -1,0 +1,3 @@
+name: builtin
+convert: null
+devices: [cuda, cpu, cpu_async]

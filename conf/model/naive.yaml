@@ -1,0 +1,5 @@
+name: naive
+convert:
+  _target_: models.convert
+  variant: naive
+devices: [cpu, cpu_async]

@@ -1,0 +1,156 @@
+# Stages read their settings from params.yaml, and pipeline/stages/layout.py holds these paths for the code.
+stages:
+  # Every timing depends on machine.json, so a clone or a shared cache cannot bring another machine's timings.
+  fingerprint:
+    cmd: sh scripts/python -m pipeline.stages.fingerprint
+    always_changed: true
+    outs:
+      - results/fingerprint:
+          cache: false
+
+  data:
+    matrix:
+      input: ${inputs}
+    cmd: sh scripts/python -m pipeline.stages.data ${item.input}
+    params: [data, root, overrides]
+    deps:
+      - results/fingerprint/data-${item.input}.json
+      - conf/config.yaml
+      - conf/data
+      - conf/input/${item.input}.yaml
+      - pipeline/config
+      - pipeline/data
+      - pipeline/record/folder.py
+      - pipeline/stages/data.py
+      - pipeline/stages/layout.py
+    outs:
+      - results/data/${item.input}
+
+  run_torch:
+    matrix:
+      model: [builtin, compiled]
+      input: ${inputs}
+    cmd: &run sh scripts/python -m pipeline.stages.run ${item.model} ${item.input}
+    params: &run_params [data, device, sync, profiler, threads, seed, epochs, overrides]
+    deps:
+      - results/fingerprint/machine.json
+      - results/data/${item.input}
+      - conf/config.yaml
+      - conf/model/${item.model}.yaml
+      - conf/input/${item.input}.yaml
+      - conf/net/lenet.yaml
+      - conf/device
+      - conf/sync
+      - conf/profiler
+      - models/lenet.py
+      - pipeline/check
+      - pipeline/config
+      - pipeline/data
+      - pipeline/diagnose
+      - pipeline/measure
+      - pipeline/record
+      - pipeline/trace
+      - pipeline/stages/layout.py
+      - pipeline/stages/run.py
+    outs: &run_outs
+      - results/runs/${item.model}-${item.input}
+
+  run_kernels:
+    matrix:
+      model: [naive, custom]
+      input: ${inputs}
+    cmd: *run
+    params: *run_params
+    deps:
+      - results/fingerprint/machine.json
+      - results/data/${item.input}
+      - conf/config.yaml
+      - conf/model/${item.model}.yaml
+      - conf/input/${item.input}.yaml
+      - conf/net/lenet.yaml
+      - conf/device
+      - conf/sync
+      - conf/profiler
+      - kernels/build.py
+      - kernels/conv2d.py
+      - kernels/dense.py
+      - kernels/isa.py
+      - kernels/registry.py
+      - kernels/rules.py
+      - kernels/csrc/arithmetic.h
+      - kernels/csrc/binding
+      - kernels/csrc/${item.model}
+      - models
+      - pipeline/check
+      - pipeline/config
+      - pipeline/data
+      - pipeline/diagnose
+      - pipeline/measure
+      - pipeline/record
+      - pipeline/trace
+      - pipeline/stages/layout.py
+      - pipeline/stages/run.py
+    outs: *run_outs
+
+  # The runs above happen minutes apart, so speed-ups come from here: all four models, interleaved.
+  speed:
+    matrix:
+      input: ${inputs}
+    cmd: sh scripts/python -m pipeline.stages.speed ${item.input}
+    params: [data, device, threads, seed, overrides]
+    deps:
+      - results/fingerprint/machine.json
+      - results/data/${item.input}
+      - conf/config.yaml
+      - conf/model
+      - conf/input/${item.input}.yaml
+      - conf/net/lenet.yaml
+      - conf/device
+      - kernels
+      - models
+      - pipeline/check
+      - pipeline/config
+      - pipeline/data
+      - pipeline/measure
+      - pipeline/record
+      - pipeline/stages/layout.py
+      - pipeline/stages/speed.py
+    outs:
+      - results/speeds/${item.input}
+
+  report:
+    cmd: sh scripts/python -m pipeline.stages.report
+    params: [inputs]
+    deps:
+      - results/fingerprint/machine.json
+      - results/runs
+      - results/speeds
+      - pipeline/report
+      - pipeline/track/fields.py
+      - pipeline/stages/layout.py
+      - pipeline/stages/report.py
+    outs:
+      - reports/index.html
+      - reports/profiles
+      - results/plots
+    metrics:
+      - results/metrics.json
+
+  # The store is no output: it may be remote, and it outlives any one result. Known results are skipped.
+  aggregate:
+    cmd: sh scripts/python -m pipeline.stages.aggregate
+    always_changed: true
+    deps:
+      - reports/index.html
+
+plots:
+  - results/plots/loss-mnist.csv: &loss
+      x: step
+      y: [builtin, naive, custom, compiled]
+      y_label: training loss
+  - results/plots/loss-imagenet.csv: *loss
+  - results/plots/speedups.csv:
+      template: bar_horizontal
+      x: speedup
+      y: case
+      x_label: speed-up over builtin

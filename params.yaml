@@ -1,0 +1,13 @@
+# The knobs of `dvc repro`. Try one with: dvc exp run -S seed=1
+inputs: [mnist, imagenet]
+data: sample # or full
+root: # with data=full, a folder to read in place of the download
+  mnist: null
+  imagenet: null
+device: cpu # the C++ kernels run on the CPU
+sync: step
+profiler: torch
+threads: null
+seed: 0
+epochs: 8 # at input=mnist; input=imagenet trains for a fixed number of steps
+overrides: "" # any other config keys, such as "train.lr=0.01 input.batch=16"

@@ -1,0 +1,1 @@
+"""Decides whether a model computes the right values."""

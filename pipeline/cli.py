@@ -1,0 +1,21 @@
+"""The `layerlab` command. Each subcommand is imported only when it is called."""
+
+import argparse
+import importlib
+import sys
+
+_COMMANDS = {
+    "run": ("pipeline.run", "check, train, evaluate and profile one model"),
+    "explain": ("pipeline.explain", "charge a recorded trace's time to its causes"),
+    "ui": ("pipeline.track.ui", "browse the runs in MLflow"),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="layerlab")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, (_, purpose) in _COMMANDS.items():
+        commands.add_parser(name, help=purpose)
+    command = parser.parse_args(sys.argv[1:2]).command
+    sys.argv[:2] = [f"layerlab {command}"]
+    importlib.import_module(_COMMANDS[command][0]).main()

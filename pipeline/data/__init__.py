@@ -1,0 +1,1 @@
+"""Finds, downloads and decodes images, and serves them in batches."""

@@ -1,0 +1,82 @@
+"""Runs a job in a fresh worker process and returns its raw samples. All timing goes through here."""
+
+import contextlib
+import fcntl
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pipeline.errors import BadInput, RunFailed, say
+
+
+@dataclass(frozen=True)
+class Job:
+    """Calls `task` ("module:function") with `args`. Arguments and result travel as JSON."""
+
+    task: str
+    args: dict[str, Any]
+    env: dict[str, str] = field(default_factory=dict)
+
+
+def run(job: Job) -> Any:
+    with _machine_to_ourselves(), tempfile.TemporaryDirectory(prefix="layerlab-job-") as folder:
+        request, reply_file = Path(folder, "job.json"), Path(folder, "reply.json")
+        request.write_text(json.dumps({"task": job.task, "args": job.args}))
+        status = _run_worker([str(request), str(reply_file)], job.env)
+        if not reply_file.exists():
+            raise RunFailed(_describe_death(status))
+        reply = json.loads(reply_file.read_text())
+    if "error" in reply:
+        raise (BadInput if reply["bad_input"] else RunFailed)(reply["error"])
+    return reply["result"]
+
+
+def _run_worker(arguments: list[str], env: dict[str, str]) -> int:
+    # The worker imports this same copy of layerlab, installed or not, and -P keeps the current folder from hiding it.
+    root = str(Path(__file__).parents[2])
+    paths = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), root]))
+    quiet = {"KINETO_LOG_LEVEL": "6"}  # Kineto otherwise reports the missing GPU on every CPU profile
+    with subprocess.Popen(
+        [sys.executable, "-P", "-m", "pipeline.measure.worker", *arguments],
+        env=quiet | os.environ | env | {"PYTHONPATH": paths},
+        stdin=subprocess.PIPE,  # never written: it closes when this process dies, and the worker then ends itself
+        start_new_session=True,
+    ) as worker:
+        try:
+            return worker.wait()
+        finally:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(worker.pid, signal.SIGKILL)
+
+
+@contextlib.contextmanager
+def _machine_to_ourselves() -> Iterator[None]:
+    """One timed job at a time, across users. The kernel drops the lock when its holder dies."""
+    path = Path("/tmp/layerlab-timing.lock")  # not TMPDIR, which differs between users and cluster jobs
+    # Linux refuses O_CREAT on another user's file in /tmp, and a read-only descriptor is enough to lock.
+    descriptor = os.open(path, os.O_RDONLY | (0 if path.exists() else os.O_CREAT), 0o644)
+    try:
+        with contextlib.suppress(PermissionError):
+            os.fchmod(descriptor, 0o644)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            say("Waiting for another layerlab job to finish timing")
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _describe_death(status: int) -> str:
+    if status >= 0:
+        return f"the worker process exited with status {status} before it had a result"
+    hint = ", which often means that memory ran out" if -status == signal.SIGKILL else ""
+    return f"the worker process was ended by {signal.Signals(-status).name}{hint}"

@@ -1,0 +1,80 @@
+"""Names layers in a trace, and waits after each where the sync mode asks for that."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+Mark = Callable[[str], AbstractContextManager[Any]]
+
+# What torch.compile marks its kernels with. record_function costs ten times as much, more than a small layer.
+torch_range: Mark = torch._C._profiler._RecordFunctionFast
+
+
+def no_range(name: str) -> AbstractContextManager[None]:
+    return nullcontext()
+
+
+@contextmanager
+def layers_marked(model: nn.Module, mark: Mark, wait: Callable[[], None] | None = None) -> Iterator[None]:
+    """Wraps each layer's call in `layer::NAME`. `wait` is called after its forward and after its backward ops.
+
+    Hooks are not used, since they change what runs: fused blocks and torch's fast paths step aside for them.
+    """
+    layers = _layers(model) if mark is not no_range or wait else {}
+    for name, layer in layers.items():
+        vars(layer)["_call_impl"] = functools.partial(_call, layer, f"layer::{name}", mark, wait)
+    try:
+        yield
+    finally:
+        for layer in layers.values():
+            vars(layer).pop("_call_impl", None)
+
+
+def _layers(model: nn.Module) -> dict[str, nn.Module]:
+    """A compiled module is one layer, since marks inside it would make it compile again."""
+    layers, fused, inside_compiled = {}, {}, set[nn.Module]()
+    for name, module in model.named_modules():
+        if module in inside_compiled:
+            continue
+        is_compiled = hasattr(module, "_orig_mod") or module._compiled_call_impl is not None
+        if is_compiled:
+            inside_compiled.update(module.modules())
+        for block in vars(module).get("conversion", {}).get("fused", []):
+            fused[f"{name}.{block[0]}".lstrip(".")] = "".join(f"+{part.rpartition('.')[2]}" for part in block[1:])
+        if module._compiled_call_impl is None and (name or is_compiled or not any(True for _ in module.children())):
+            label = name or type(getattr(module, "_orig_mod", module)).__name__
+            layers[label + fused.get(name, "")] = module
+    return layers
+
+
+def _call(
+    layer: nn.Module, name: str, mark: Mark, wait: Callable[[], None] | None, /, *args: Any, **kwargs: Any
+) -> Any:
+    with mark(name):
+        earlier = _nodes((args, kwargs)) if wait else []
+        output = type(layer)._call_impl(layer, *args, **kwargs)
+        if wait:
+            wait()
+            _wait_after_backward(_nodes(output), set(earlier), wait)
+        return output
+
+
+def _nodes(values: Any) -> list[Any]:
+    return [leaf.grad_fn for leaf in tree_leaves(values) if isinstance(leaf, Tensor) and leaf.grad_fn]
+
+
+def _wait_after_backward(pending: list[Any], seen: set[Any], wait: Callable[[], None]) -> None:
+    """Hooks each autograd node that the layer added, so that the wait is billed to the layer itself."""
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen and node.next_functions:
+            seen.add(node)
+            if not node.metadata.get("layerlab_waits"):  # an inner layer may have been here
+                node.metadata["layerlab_waits"] = True
+                node.register_hook(lambda *_: wait())
+            pending += [earlier for earlier, _ in node.next_functions]

@@ -1,0 +1,66 @@
+"""profiler=torch: a Chrome trace, which Perfetto opens and `explain` reads."""
+
+import gc
+import gzip
+import json
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import torch
+from torch.profiler import ProfilerActivity
+
+from pipeline.errors import RunFailed
+from pipeline.measure.cpu_async import events
+from pipeline.measure.cpu_async.stream import Log
+from pipeline.measure.devices import CpuAsync, Device
+from pipeline.measure.marks import Mark, torch_range
+
+
+@contextmanager
+def record(device: Device, path: Path) -> Iterator[Mark]:
+    stream, log = device.stream if isinstance(device, CpuAsync) else None, Log()
+    # Ops on other threads are otherwise left out without a word. The queue's thread is logged as a device instead.
+    options = torch._C._profiler._ExperimentalConfig(profile_all_threads=stream is None)
+    activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if device.name == "cuda" else [])]
+    device.synchronize()
+    with (
+        torch.profiler.profile(activities=activities, experimental_config=options) as profile,
+        ExitStack() as undo,
+    ):
+        undo.enter_context(_collections_marked())
+        if stream:
+            stream.log = log
+            undo.callback(setattr, stream, "log", None)
+        yield torch_range
+
+    with tempfile.TemporaryDirectory() as folder:
+        exported = Path(folder, "trace.json")
+        profile.export_chrome_trace(str(exported))
+        if not exported.exists():  # torch only logs a failed export
+            raise RunFailed(f"torch.profiler wrote no trace in {folder}")
+        if stream:
+            trace = json.loads(exported.read_bytes())
+            events.merge(trace, log)
+            exported.write_text(json.dumps(trace))
+        with exported.open("rb") as plain, gzip.open(path, "wb", compresslevel=3) as packed:
+            shutil.copyfileobj(plain, packed)
+
+
+@contextmanager
+def _collections_marked() -> Iterator[None]:
+    running = ExitStack()
+
+    def on_gc(phase: str, _: dict[str, int]) -> None:
+        if phase == "start":
+            running.enter_context(torch_range("python::gc"))
+        else:
+            running.close()
+
+    gc.callbacks.append(on_gc)
+    try:
+        yield
+    finally:
+        gc.callbacks.remove(on_gc)

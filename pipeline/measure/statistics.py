@@ -1,0 +1,43 @@
+"""Intervals and verdicts. The unit of replication is the process: samples within one share its memory layout."""
+
+import math
+from collections.abc import Sequence
+from statistics import NormalDist, fmean, median, stdev
+
+from scipy.special import stdtrit
+
+MIN_PROCESSES = 5
+
+
+def estimate(values: Sequence[float]) -> dict[str, float]:
+    """From one positive value a process: the centre and 95% t interval of their logarithms.
+
+    The centre is the geometric mean, which estimates the median of a log-normal quantity.
+    """
+    if len(values) < MIN_PROCESSES:
+        raise ValueError(f"an interval needs at least {MIN_PROCESSES} processes, not {len(values)}")
+    logs = [math.log(value) for value in values]
+    centre, half = fmean(logs), stdtrit(len(logs) - 1, 0.975) * stdev(logs) / math.sqrt(len(logs))
+    return {"median": math.exp(centre), "low": math.exp(centre - half), "high": math.exp(centre + half)}
+
+
+def paired_ratio(numerators: Sequence[float], denominators: Sequence[float]) -> float:
+    """One process's ratio. Each round is divided by its own partner, so slow drift cancels."""
+    return math.exp(median(math.log(a / b) for a, b in zip(numerators, denominators, strict=True)))
+
+
+def verdict(ratio: dict[str, float]) -> str:
+    """`ratio` is the candidate's time over the baseline's."""
+    if ratio["low"] >= 1 / 1.1 and ratio["high"] <= 1.1:
+        return "same"
+    if ratio["low"] > 1.05:
+        return "slower"
+    return "faster" if ratio["high"] < 1 / 1.05 else "unclear"
+
+
+def proportion_interval(share: float, count: int) -> dict[str, float]:
+    """The share, with Wilson's 95% interval."""
+    z = NormalDist().inv_cdf(0.975)
+    centre = (share + z**2 / (2 * count)) / (1 + z**2 / count)
+    half = z * math.sqrt(share * (1 - share) / count + z**2 / (4 * count**2)) / (1 + z**2 / count)
+    return {"median": share, "low": centre - half, "high": centre + half}

@@ -1,0 +1,121 @@
+"""The job behind `run`: first call, check, train, evaluate, and then the passes that slow a model down."""
+
+import itertools
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from tqdm import tqdm
+
+from pipeline.check.network import plain_state, unwrapped
+from pipeline.data import prepared
+from pipeline.data.batches import Batches
+from pipeline.errors import say
+from pipeline.measure import costs, counters, devices, subjects
+from pipeline.measure.loops import Loop, Pass, Step, cosine_rates
+from pipeline.measure.marks import Mark, no_range
+from pipeline.measure.profilers import passes
+
+
+def measure(config: dict[str, Any], data: str | None, out: str) -> dict[str, Any]:
+    sync = config["sync"]["name"]
+    passes.require(config["profiler"]["name"])
+    subjects.warm_up_torch(config["threads"])
+    device = devices.choose(config["device"]["name"], config["model"]["devices"], sync == "blocking")
+    dataset = prepared.load(config, data)
+    subject = subjects.build(config, device)
+    run = _Run(
+        config,
+        Loop(subject.model, device, sync),
+        {name: Batches(dataset, name, config) for name in dataset.labels},
+    )
+    result: dict[str, Any] = {
+        "environment": subjects.describe_runtime(device),
+        "data": dataset.about,
+        "conversion": subject.conversion,
+        "sync": {"mode": sync, "note": _CPU_NOTE if device.name == "cpu" else None},
+        "cold": {"build_s": subject.build_s, "train_step_s": run.first_call("train")},
+    }
+    say("Checking against float64")
+    result["check"] = subjects.check(subject, config)
+    if not result["check"]["passed"]:
+        return result
+
+    result["train"] = run.train()
+    torch.save(plain_state(subject.model), Path(out, "weights.pt"))
+    result["cold"]["eval_step_s"] = run.first_call("eval")
+    result["eval"], outputs = run.evaluate()
+    x, _ = next(run.batches["eval"].first(1))
+    result["check"] = subjects.recheck(subject, config, result["check"], x, outputs[0])
+    for phase in ("train", "eval"):
+        run.study(phase, result[phase], Path(out))
+    return result
+
+
+_CPU_NOTE = "the sync mode changes nothing on cpu, where each op has finished when it returns"
+
+
+class _Run:
+    def __init__(self, config: dict[str, Any], loop: Loop, batches: dict[str, Batches]) -> None:
+        self.config, self.loop, self.batches = config, loop, batches
+
+    def first_call(self, phase: str) -> float:
+        """Times the step that compiles and allocates, and leaves the model as it found it."""
+        model, state = self.loop.model, plain_state(self.loop.model)
+        first = self.loop.run(self._idle_step(phase), self.batches[phase].first(1), 1)
+        unwrapped(model).load_state_dict({k: self.loop.device.put(v) for k, v in state.items()})
+        return first.total_s - first.load_s[0]
+
+    def train(self) -> dict[str, Any]:
+        settings = self.config["train"]
+        steps = settings["steps"] or self.batches["train"].steps_for(settings["epochs"])
+        say(f"Training for {steps:,} steps")
+        torch.manual_seed(self.config["seed"])
+        step = self.loop.training_step(cosine_rates(settings["lr"], steps), settings["momentum"])
+        done, timing = self._timed("train", step, steps)
+        return {"loss": done.results.tolist(), **timing}
+
+    def evaluate(self) -> tuple[dict[str, Any], torch.Tensor]:
+        labels = torch.tensor(self.batches["eval"].labels)
+        say(f"Evaluating on {len(labels):,} images")
+        done, timing = self._timed("eval", self.loop.evaluation_step(), self.batches["eval"].steps_for(1))
+        outputs = done.results.flatten(0, 1)[: len(labels)]  # without the images that filled the last batch
+        loss = F.cross_entropy(outputs.double(), labels).item()
+        accuracy = int((outputs.argmax(1) == labels).sum()) / len(labels) if math.isfinite(loss) else None
+        return {"accuracy": accuracy, "loss": loss, **timing}, done.results
+
+    def study(self, phase: str, timing: dict[str, Any], out: Path) -> None:
+        """Adds the allocations and the profile to a phase's timing."""
+        step, device = self._idle_step(phase), self.loop.device
+
+        def prepare(steps: int) -> Callable[[Mark], Pass]:
+            batches = self.batches[phase].repeatable(steps)
+            return lambda mark: self.loop.run(step, batches, steps, mark)
+
+        prepare(1)(no_range)  # the optimizer allocates its state on its first step
+        x, labels = map(device.put, next(self.batches[phase].first(1)))
+        counters.record(
+            timing["counters"],
+            "allocations",
+            lambda: costs.allocations(device, lambda: step(x, labels, no_range)),
+        )
+        if self.config["profiler"]["name"] != "none":
+            say(f"Profiling {'training' if phase == 'train' else 'evaluation'}")
+        step_s = timing["total_s"] / len(timing["step_s"])
+        timing["profile"] = passes.profile(self.config["profiler"], device, prepare, step_s, out / phase)
+
+    def _idle_step(self, phase: str) -> Step:
+        """Does all of a step's work at a learning rate of zero, so that every pass meets the same weights."""
+        if phase == "eval":
+            return self.loop.evaluation_step()
+        return self.loop.training_step(itertools.repeat(0.0), self.config["train"]["momentum"])
+
+    def _timed(self, phase: str, step: Step, steps: int) -> tuple[Pass, dict[str, Any]]:
+        tqdm.monitor_interval = 0  # no extra thread
+        with tqdm(self.batches[phase].first(steps), total=steps, unit="step", leave=False, disable=None) as batches:
+            done, counted = costs.counted(self.loop.device, lambda: self.loop.run(step, batches, steps))
+        timing = {name: getattr(done, name) for name in ("typical_step_s", "total_s", "step_s", "load_s")}
+        return done, timing | {"counters": counted}

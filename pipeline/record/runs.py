@@ -1,0 +1,58 @@
+"""Makes one run's result folder."""
+
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from pipeline.data import prepared
+from pipeline.diagnose.explanation import explain_file
+from pipeline.errors import WrongResult, without_credentials
+from pipeline.measure import harness
+from pipeline.record import machine
+from pipeline.record.folder import draft
+
+INDEX = "run.json"
+
+
+def name_of(config: dict[str, Any]) -> str:
+    return "-".join(config[group]["name"] for group in ("net", "model", "input"))
+
+
+def provenance(config: dict[str, Any], runtime: dict[str, Any], started: datetime) -> dict[str, Any]:
+    mirror = config["data"]["mirror"]
+    return {
+        "created": started.isoformat(timespec="milliseconds"),
+        "duration_s": (datetime.now(UTC) - started).total_seconds(),
+        "config": config | {"data": config["data"] | {"mirror": mirror and without_credentials(mirror)}},
+        "environment": machine.describe() | runtime | {"commit": machine.commit()},
+    }
+
+
+def raise_if_wrong(run: dict[str, Any]) -> None:
+    if not run["check"]["passed"]:
+        raise WrongResult(f"model={run['config']['model']['name']} is wrong: {run['check']['problem']}")
+
+
+def record_run(config: dict[str, Any], out: Path) -> dict[str, Any]:
+    with draft(out, INDEX) as folder:
+        data, started = prepared.ensure(config), datetime.now(UTC)
+        job = harness.Job(
+            "pipeline.measure.training:measure",
+            {"config": config, "data": data and str(data), "out": str(folder.path)},
+            env={"CUDA_LAUNCH_BLOCKING": "1" if config["sync"]["name"] == "blocking" else "0"},
+        )
+        measured = harness.run(job)
+        run = {
+            "name": name_of(config),
+            **provenance(config, measured.pop("environment"), started),
+            **measured,
+        }
+        if "train" in run and config["profiler"]["name"] == "torch":
+            run |= explain_file(folder.path / run["train"]["profile"]["file"])
+            run["eval"]["explanation"] = explain_file(folder.path / run["eval"]["profile"]["file"])
+            if config["report"]:
+                from pipeline.report import explanation_page  # plotting takes seconds to import
+
+                explanation_page.write(run, folder.path / "report.html")
+                explanation_page.write(run["eval"]["explanation"], folder.path / "report-eval.html")
+        return folder.publish(run)

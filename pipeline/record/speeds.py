@@ -1,0 +1,60 @@
+"""Makes the result of a speed comparison: several models against the first, in several fresh processes."""
+
+from datetime import UTC, datetime
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from pipeline.data import prepared
+from pipeline.errors import WrongResult, say
+from pipeline.measure import harness, statistics
+from pipeline.record.folder import draft
+from pipeline.record.runs import provenance
+
+INDEX = "speed.json"
+_UNUSED = ("model", "train", "sync", "profiler", "out", "track", "report")
+
+
+def record_speeds(configs: list[dict[str, Any]], out: Path) -> dict[str, Any]:
+    shared, names = configs[0], [config["model"]["name"] for config in configs]
+    with draft(out, INDEX) as folder:
+        data, started, replies = prepared.ensure(shared), datetime.now(UTC), []
+        for process in range(statistics.MIN_PROCESSES):
+            say(f"Timing {', '.join(names)}: process {process + 1} of {statistics.MIN_PROCESSES}")
+            args = {"configs": configs, "data": data and str(data), "process": process}
+            replies.append(harness.run(harness.Job("pipeline.measure.contest:measure", args)))
+            for name, check in replies[-1]["checks"].items():
+                if not check["passed"]:
+                    raise WrongResult(f"model={name} is wrong, so it gets no speed: {check['problem']}")
+        samples = [reply["samples"] for reply in replies]
+        settings = {key: value for key, value in shared.items() if key not in _UNUSED}
+        return folder.publish(
+            {
+                "name": f"{shared['net']['name']}-speed-{shared['input']['name']}",
+                **provenance(settings, replies[0]["environment"], started),
+                "data": replies[0]["data"],
+                "models": names,
+                "speeds": summarise(samples, names),
+                "samples": samples,
+            }
+        )
+
+
+def summarise(samples: list[dict[str, Any]], names: list[str]) -> list[dict[str, Any]]:
+    rows = []
+    for work in samples[0]:
+        baseline = [process[work][names[0]]["call_s"] for process in samples]
+        for name in names:
+            calls = [process[work][name]["call_s"] for process in samples]
+            row: dict[str, Any] = {
+                "work": work,
+                "model": name,
+                "time_s": statistics.estimate([*map(median, calls)]),
+            }
+            if name != names[0]:
+                row["speedup"] = statistics.estimate([*map(statistics.paired_ratio, baseline, calls)])
+                row["verdict"] = statistics.verdict(
+                    statistics.estimate([*map(statistics.paired_ratio, calls, baseline)])
+                )
+            rows.append(row)
+    return rows

@@ -1,0 +1,14 @@
+"""Checks, trains, evaluates and profiles one model at one input size."""
+
+import sys
+
+from pipeline.errors import exit_on_error, show
+from pipeline.record import runs
+from pipeline.report.run_text import summary
+from pipeline.stages import layout
+
+if __name__ == "__main__":
+    with exit_on_error():
+        run = runs.record_run(layout.measuring_config(*sys.argv[1:]), layout.run_folder(*sys.argv[1:]))
+        show(summary(run))
+        runs.raise_if_wrong(run)

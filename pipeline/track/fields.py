@@ -1,0 +1,54 @@
+"""The params and metrics of a result. Metrics are named alike across runs, so that MLflow can compare them."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from pipeline.report.run_text import explanations
+
+
+def params(config: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    """A group's name stands under the group's own key, as on the command line."""
+    for key, value in config.items():
+        if isinstance(value, dict):
+            yield from params(value, f"{prefix}{key}.")
+        else:
+            yield (prefix + key).removesuffix(".name"), str(value)
+
+
+def run_metrics(run: dict[str, Any]) -> dict[str, float]:
+    found = {"check_passed": float(run["check"]["passed"])}
+    if "train" not in run:
+        return found
+    found |= {"eval_accuracy": run["eval"]["accuracy"], "eval_loss": run["eval"]["loss"]}
+    for phase in ("train", "eval"):
+        found[f"{phase}_step_ms"] = 1e3 * run[phase]["typical_step_s"]
+    return {name: value for name, value in found.items() if value is not None}
+
+
+def cost_metrics(run: dict[str, Any]) -> dict[str, float]:
+    found: dict[str, float] = {}
+    for phase in ("train", "eval") if "train" in run else ():
+        counters = run[phase]["counters"]
+        found |= {f"{phase}_counters/{name}": value for name, value in counters.items() if type(value) in (int, float)}
+        found |= {f"{phase}_allocations/{name}": value for name, value in (counters["allocations"] or {}).items()}
+        if profile := run[phase]["profile"]:
+            found[f"{phase}_profiler_slowdown"] = profile["slowdown"]
+    for phase, explanation in explanations(run).items():
+        steps = run[phase]["profile"]["steps"]
+        found |= {f"{phase}_ledger/{owner}_ms": us / 1e3 / steps for owner, us in explanation["ledger_us"].items()}
+    return found
+
+
+def speed_metrics(speed: dict[str, Any]) -> dict[str, float]:
+    found = {}
+    for row in speed["speeds"]:
+        found[f"{row['work']}_ms/{row['model']}"] = 1e3 * row["time_s"]["median"]
+        if "speedup" in row:
+            found[f"{row['work']}_speedup/{row['model']}"] = row["speedup"]["median"]
+    return found
+
+
+def curves(result: dict[str, Any]) -> dict[str, list[float]]:
+    if "train" not in result:
+        return {}
+    return {"train_loss": [float("nan") if loss is None else loss for loss in result["train"]["loss"]]}
