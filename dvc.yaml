@@ -134,7 +134,7 @@ stages:
       - reports/profiles
       - results/plots
     metrics:
-      - results/metrics.json
+      - results/metrics
 
   # The store is no output: it may be remote, and it outlives any one result. Known results are skipped.
   aggregate:

@@ -71,11 +71,14 @@ def _by_work(speed: dict[str, Any], key: str, scale: float, label: Any) -> tuple
 
 def _intervals(axes: Axes, points: dict[str, dict[str, float]], scale: float, label: Any) -> None:
     """One row a model: a dot, its interval, and its value in words."""
+    backing = {"facecolor": "white", "edgecolor": "none", "pad": 1}
     for row, (model, point) in enumerate(points.items()):
         low, centre, high = (scale * point[key] for key in ("low", "median", "high"))
         axes.plot([low, high], [row, row], color=COLOURS[model], marker="|", markersize=10, markeredgewidth=1.5)
         seaborn.scatterplot(x=[centre], y=[row], color=COLOURS[model], s=45, zorder=3, ax=axes)
-        axes.annotate(label(point["median"]), (high, row), (7, 0), textcoords="offset points", va="center")
+        axes.annotate(
+            label(point["median"]), (high, row), (7, 0), textcoords="offset points", va="center", bbox=backing
+        )
     axes.set_yticks(range(len(points)), list(points))
     axes.set_ylim(len(points) - 0.4, -0.6)
     axes.grid(False, axis="y")

@@ -129,6 +129,8 @@ def _profiles(run: dict[str, Any]) -> list[tuple[str, str]]:
         if not (profile := run[phase]["profile"]):
             continue
         text = f"{word} took {profile['slowdown']:.2f}x as long under {profile['profiler']}"
+        if profile["slowdown"] < 1 and profile["profiled_faults"] + 1000 < min(profile["unprofiled_faults"]) / 2:
+            text += f" ({profile['profiled_faults']:,} page faults, against {min(profile['unprofiled_faults']):,})"
         explanation = explanations(run).get(phase)
         if explanation:
             billed, caused = (largest_row(explanation, key) for key in ("billed_us", "caused_us"))

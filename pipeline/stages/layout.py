@@ -13,7 +13,7 @@ MODELS = ("builtin", "naive", "custom", "compiled")
 FINGERPRINT, DATA, RUNS, SPEEDS, PLOTS = (
     Path("results", name) for name in ("fingerprint", "data", "runs", "speeds", "plots")
 )
-METRICS, REPORT, PROFILES = Path("results/metrics.json"), Path("reports/index.html"), Path("reports/profiles")
+METRICS, REPORT, PROFILES = Path("results/metrics"), Path("reports/index.html"), Path("reports/profiles")
 
 _KEYS = {name: name for name in ("data", "device", "sync", "profiler", "threads", "seed")} | {"epochs": "train.epochs"}
 

@@ -1,14 +1,12 @@
 """Draws the report, and writes DVC's metrics and plots, from the stored results."""
 
-from typing import Any
-
 import pandas
 
 from pipeline.errors import BadInput, exit_on_error
 from pipeline.record import machine, runs, speeds
 from pipeline.record.folder import read_result, write_json
 from pipeline.report import explanation_page, index_page
-from pipeline.report.run_text import explanations
+from pipeline.report.run_text import WORK, explanations
 from pipeline.stages import layout
 from pipeline.track import fields
 
@@ -41,20 +39,16 @@ def _read(size: str) -> index_page.Size:
 
 
 def _write_dvc_files(sizes: list[index_page.Size]) -> None:
-    metrics: dict[str, Any] = {}
     speedups = []
     for size in sizes:
-        metrics[size.name] = {model: fields.run_metrics(run) for model, run in size.runs.items()}
-        for row in size.speed["speeds"]:
-            if "speedup" in row:
-                metrics[size.name][row["model"]][f"{row['work']}_speedup"] = row["speedup"]["median"]
-                speedups.append(
-                    {"case": f"{size.name} {row['work']} {row['model']}", "speedup": row["speedup"]["median"]}
-                )
+        for model, run in size.runs.items():
+            ratios = {work: size.row(work, model).get("speedup", {"median": 1.0})["median"] for work in WORK}
+            speedups += [{"case": f"{size.name} {work} {model}", "speedup": ratio} for work, ratio in ratios.items()]
+            metrics = fields.run_metrics(run) | {f"{work}_speedup": ratio for work, ratio in ratios.items()}
+            write_json(layout.METRICS / f"{size.name}-{model}.json", metrics)
         losses = pandas.DataFrame({model: run["train"]["loss"] for model, run in size.runs.items()})
         losses.to_csv(layout.PLOTS / f"loss-{size.name}.csv", index_label="step")
     pandas.DataFrame(speedups).to_csv(layout.PLOTS / "speedups.csv", index=False)
-    write_json(layout.METRICS, metrics)
 
 
 if __name__ == "__main__":

@@ -83,7 +83,7 @@ _PATTERNS = {
         (Role.CUSTOM_NODE, r"torch::autograd::CppNode"),
         (Role.NODE, r"autograd::engine::|torch::autograd::|\w+Backward\d+$"),
         (Role.NODE, r"GeneratedBackwardFor_\w+Backward$"),  # torch.library's wrappers, backward and forward
-        (Role.VIEW, r"GeneratedBackwardFor_"),
+        (Role.RANGE, r"GeneratedBackwardFor_"),  # the op's own kernel runs inside this one
         (Role.CUSTOM_NODE, r"\w+Backward$"),
         (Role.COPY, r"aten::(copy_|_to_copy|_copy_from|_foreach_copy_|clone|contiguous)$"),
         (Role.ALLOCATE, r"aten::((new_)?empty(_like|_strided|_permuted)?|_empty_\w+|resize_|resize_as_)$"),

@@ -1,5 +1,6 @@
 """Runs a profiled pass between two plain ones, to tell how much the profiler slowed it."""
 
+import resource
 import statistics
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -55,18 +56,26 @@ def profile(
     steps = steps if profiler.samples else min(steps, settings["steps"])
     path = stem.with_suffix(profiler.suffix or "")
 
-    before, run = prepare(steps)(no_range), prepare(steps)
+    before, run = _seconds_and_faults(prepare(steps), no_range), prepare(steps)
     with profiler.record(device, path) as mark:
-        during = run(mark)
-    plain_s = [before.total_s, prepare(steps)(no_range).total_s]
+        profiled_s, profiled_faults = _seconds_and_faults(run, mark)
+    plain_s, plain_faults = zip(before, _seconds_and_faults(prepare(steps), no_range), strict=True)
     found = {
         "profiler": settings["name"],
         "file": path.name if profiler.suffix else None,
         "steps": steps,
-        "profiled_s": during.total_s,
+        "profiled_s": profiled_s,
         "unprofiled_s": plain_s,
-        "slowdown": during.total_s / statistics.fmean(plain_s),
+        "slowdown": profiled_s / statistics.fmean(plain_s),
+        # A profiler's own allocations can keep malloc from returning memory, and so make a model faster.
+        "profiled_faults": profiled_faults,
+        "unprofiled_faults": plain_faults,
     }
     if profiler.blamed:
         found["blamed"] = sorted(profiler.blamed(path), key=lambda row: -row["share"])[:BLAMED]
     return found
+
+
+def _seconds_and_faults(run: Callable[[Mark], Pass], mark: Mark) -> tuple[float, int]:
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    return run(mark).total_s, resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before

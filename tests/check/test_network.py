@@ -1,0 +1,57 @@
+import copy
+
+import pytest
+import torch
+
+from models import LeNet, convert
+from pipeline.check.network import Checker
+
+SHAPE = (4, 1, 28, 28)
+
+
+def checker(spoil=None, variant="naive"):
+    net = LeNet()
+    model = convert(net, variant)
+    if spoil:
+        spoil(model)
+    return Checker(model, copy.deepcopy(net), net, lambda tensor: tensor)
+
+
+@pytest.mark.parametrize("variant", ["naive", "custom"])
+def test_right_model_passes(variant):
+    found = checker(variant=variant).gradients(SHAPE, 0)
+    assert (found["passed"], len(found["tensors"])) == (True, 12)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "problem"),
+    [
+        (
+            lambda net: net.conv2.weight.register_hook(lambda grad: grad * 1.001),
+            "gradient of conv2.weight is off by 0.001",
+        ),
+        (lambda net: net.conv1.bias.register_hook(lambda grad: grad * torch.nan), "gradient of conv1.bias is missing"),
+        (
+            lambda net: net.conv1.register_forward_pre_hook(lambda _, x: x[0].detach()),
+            "gradient of the input is missing",
+        ),
+        (lambda net: net.dense3.register_forward_hook(lambda _, x, y: y * 0), "the output is off by 1 "),
+        (
+            lambda net: net.dense3.register_forward_hook(lambda _, x, y: y[:1]),
+            "the output is missing, has the wrong shape",
+        ),
+    ],
+)
+def test_wrong_model_is_told_where(spoil, problem):
+    found = checker(spoil).gradients(SHAPE, 0)
+    assert not found["passed"]
+    assert problem in found["problem"]
+
+
+def test_timed_output_is_rechecked_unless_training_diverged():
+    check, x = checker(), torch.randn(SHAPE)
+    output = check.model(x).detach()
+    assert check.timed_output(x, output)["passed"]
+    assert not check.timed_output(x, output.roll(1, 0))["passed"]
+    check.model.dense3.bias.data.fill_(torch.nan)
+    assert check.timed_output(x, check.model(x)) is None

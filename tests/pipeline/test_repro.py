@@ -1,0 +1,98 @@
+"""The whole DVC pipeline at a tiny size, in a copy of the project."""
+
+import json
+import os
+import re
+import shutil
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+import yaml
+
+ROOT = Path(__file__).parents[2]
+MODELS = ["builtin", "compiled", "custom", "naive"]
+TIMED = {*(f"run_torch@{m}-mnist" for m in MODELS[:2]), *(f"run_kernels@{m}-mnist" for m in MODELS[2:]), "speed@mnist"}
+
+
+def dvc(project, *arguments, **variables):
+    env = os.environ | variables | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    done = subprocess.run(
+        [sys.executable, "-m", "dvc", *arguments], cwd=project, env=env, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def stages_run(output):
+    return set(re.findall(r"Running stage '(.*)'", output)) - {"fingerprint", "aggregate"}
+
+
+def logged(database):
+    with closing(sqlite3.connect(database)) as connection:
+        return sorted(name for (name,) in connection.execute("select name from runs"))
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    copy = tmp_path_factory.mktemp("a project")
+    for name in ("conf", "kernels", "models", "pipeline", "scripts"):
+        shutil.copytree(ROOT / name, copy / name, ignore=shutil.ignore_patterns("__pycache__"))
+    (copy / ".dvc").mkdir()
+    for name in (".dvc/config", ".dvc/.gitignore", ".dvcignore", ".gitignore", "dvc.yaml"):
+        shutil.copy(ROOT / name, copy / name)
+    tiny = {"inputs": ["mnist"], "overrides": "train.steps=3 input.batch=8 data.max_eval=16 profiler.steps=2"}
+    (copy / "params.yaml").write_text(yaml.safe_dump(yaml.safe_load((ROOT / "params.yaml").read_text()) | tiny))
+    subprocess.run(["git", "init", "-q"], cwd=copy, check=True)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("MLFLOW_TRACKING_URI", raising=False)
+        assert stages_run(dvc(copy, "repro")) == TIMED | {"data@mnist", "report"}
+    return copy
+
+
+def test_report_and_metrics(project):
+    page = (project / "reports/index.html").read_text()
+    assert page.count("<img") == 4
+    assert all((project / "reports" / link).exists() for link in re.findall(r'href="(.*?)"', page))
+    assert str(project) not in page
+    assert "forward_backward_speedup" in dvc(project, "metrics", "show")
+    speed = json.loads((project / "results/speeds/mnist/speed.json").read_text())
+    assert (len(speed["samples"]), len(speed["speeds"])) == (5, 8)
+
+
+def test_second_repro_measures_and_logs_nothing(project):
+    assert stages_run(dvc(project, "repro")) == set()
+    assert logged(project / "mlflow.db") == [f"lenet-{name}-mnist" for name in [*MODELS, "speed"]]
+
+
+def test_tracking_uri_is_honoured(project, tmp_path):
+    dvc(project, "repro", MLFLOW_TRACKING_URI=f"sqlite:///{tmp_path}/other.db")
+    assert len(logged(tmp_path / "other.db")) == 5
+
+
+@pytest.mark.parametrize(
+    ("file", "stale"),
+    [
+        ("kernels/csrc/custom/tile.h", {"run_kernels@custom-mnist", "speed@mnist"}),
+        ("kernels/csrc/binding/ops.cpp", {"run_kernels@custom-mnist", "run_kernels@naive-mnist", "speed@mnist"}),
+        ("pipeline/report/templates/index.html", {"report"}),
+    ],
+)
+def test_an_edit_reruns_what_uses_it(project, file, stale):
+    original = (project / file).read_bytes()
+    (project / file).write_bytes(original + b"\n")
+    try:
+        assert stages_run(dvc(project, "repro", "--dry")) == stale
+    finally:
+        (project / file).write_bytes(original)
+
+
+def test_another_machine_measures_again(project):
+    dvc(project, "repro", "fingerprint", OMP_NUM_THREADS="77")
+    try:
+        assert json.loads(dvc(project, "status", "--json")).keys() >= TIMED
+    finally:
+        dvc(project, "repro", "fingerprint")
