@@ -12,11 +12,12 @@ stages:
     matrix:
       input: ${inputs}
     cmd: sh scripts/python -m pipeline.stages.data ${item.input}
-    params: [data, root, overrides]
+    params: [net, data, root, overrides]
     deps:
       - results/fingerprint/data-${item.input}.json
       - conf/config.yaml
       - conf/data
+      - conf/net/${net}.yaml
       - conf/input/${item.input}.yaml
       - pipeline/config
       - pipeline/data
@@ -28,25 +29,28 @@ stages:
 
   run_torch:
     matrix:
-      model: [builtin, compiled]
+      model: ${torch}
       input: ${inputs}
     cmd: &run sh scripts/python -m pipeline.stages.run ${item.model} ${item.input}
-    params: &run_params [data, device, sync, profiler, threads, seed, epochs, overrides]
+    params: &run_params [net, data, device, sync, profiler, threads, seed, epochs, overrides]
     deps:
       - results/fingerprint/machine.json
+      - results/fingerprint/net.json
       - results/data/${item.input}
       - conf/config.yaml
       - conf/model/${item.model}.yaml
       - conf/input/${item.input}.yaml
-      - conf/net/lenet.yaml
+      - conf/net/${net}.yaml
       - conf/device
       - conf/sync
       - conf/profiler
+      - models/crf.py
       - models/lenet.py
       - pipeline/check
       - pipeline/config
       - pipeline/data
       - pipeline/diagnose
+      - pipeline/load
       - pipeline/measure
       - pipeline/record
       - pipeline/trace
@@ -57,17 +61,18 @@ stages:
 
   run_kernels:
     matrix:
-      model: [naive, custom]
+      model: ${kernels}
       input: ${inputs}
     cmd: *run
     params: *run_params
     deps:
       - results/fingerprint/machine.json
+      - results/fingerprint/net.json
       - results/data/${item.input}
       - conf/config.yaml
       - conf/model/${item.model}.yaml
       - conf/input/${item.input}.yaml
-      - conf/net/lenet.yaml
+      - conf/net/${net}.yaml
       - conf/device
       - conf/sync
       - conf/profiler
@@ -85,6 +90,7 @@ stages:
       - pipeline/config
       - pipeline/data
       - pipeline/diagnose
+      - pipeline/load
       - pipeline/measure
       - pipeline/record
       - pipeline/trace
@@ -92,25 +98,61 @@ stages:
       - pipeline/stages/run.py
     outs: *run_outs
 
-  # The runs above happen minutes apart, so speed-ups come from here: all four models, interleaved.
+  run_own:
+    matrix:
+      model: ${own}
+      input: ${inputs}
+    cmd: sh scripts/python -m pipeline.stages.run ${item.model.name} ${item.input}
+    params: *run_params
+    deps:
+      - results/fingerprint/machine.json
+      - results/fingerprint/net.json
+      - results/data/${item.input}
+      - conf/config.yaml
+      - conf/model/own.yaml
+      - results/fingerprint/own/${item.model.name}.json
+      - conf/input/${item.input}.yaml
+      - conf/net/${net}.yaml
+      - conf/device
+      - conf/sync
+      - conf/profiler
+      - models/crf.py
+      - models/lenet.py
+      - pipeline/check
+      - pipeline/config
+      - pipeline/data
+      - pipeline/diagnose
+      - pipeline/load
+      - pipeline/measure
+      - pipeline/record
+      - pipeline/trace
+      - pipeline/stages/layout.py
+      - pipeline/stages/run.py
+    outs:
+      - results/runs/${item.model.name}-${item.input}
+
+  # The runs above happen minutes apart, so speed-ups come from here: all the models, interleaved.
   speed:
     matrix:
       input: ${inputs}
     cmd: sh scripts/python -m pipeline.stages.speed ${item.input}
-    params: [data, device, threads, seed, overrides]
+    params: [net, torch, kernels, own, data, device, threads, seed, overrides]
     deps:
       - results/fingerprint/machine.json
+      - results/fingerprint/net.json
       - results/data/${item.input}
       - conf/config.yaml
       - conf/model
+      - results/fingerprint/own
       - conf/input/${item.input}.yaml
-      - conf/net/lenet.yaml
+      - conf/net/${net}.yaml
       - conf/device
       - kernels
       - models
       - pipeline/check
       - pipeline/config
       - pipeline/data
+      - pipeline/load
       - pipeline/measure
       - pipeline/record
       - pipeline/stages/layout.py
@@ -120,7 +162,7 @@ stages:
 
   report:
     cmd: sh scripts/python -m pipeline.stages.report
-    params: [inputs]
+    params: [inputs, torch, kernels, own]
     deps:
       - results/fingerprint/machine.json
       - results/runs

@@ -1,5 +1,9 @@
 # The knobs of `dvc repro`. Try one with: dvc exp run -S seed=1
 inputs: [mnist, imagenet]
+net: lenet
+torch: [builtin, compiled] # builtin is the baseline, and must stay
+kernels: [naive, custom]
+own: [] # your classes, such as [{name: mine, old: torch.nn.Conv2d, new: "mine.py:MyConv"}]
 data: sample # or full
 root: # with data=full, a folder to read in place of the download
   mnist: null

@@ -30,6 +30,12 @@ class RunFailed(LayerlabError):
     """The input was fine, but the work could not be finished."""
 
 
+class OverLimit(LayerlabError):
+    """The candidate is right, but slower than the user's limit."""
+
+    exit_status = 4
+
+
 def say(message: str) -> None:
     """Progress and warnings go to stderr, so that stdout holds results alone."""
     print(message, file=sys.stderr, flush=True)

@@ -13,3 +13,11 @@ def figure(value: float) -> str:
     """Three significant figures, without an exponent."""
     size = abs(value)
     return f"{value:,.{0 if size >= 99.95 or size == 0 else 1 if size >= 9.995 else 2 if size >= 0.9995 else 3}f}"
+
+
+def size(count: float) -> str:
+    """Bytes, in powers of a thousand."""
+    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= 0.9995 * scale:
+            return f"{figure(count / scale)} {unit}"
+    return f"{count:.0f} B"

@@ -1,7 +1,6 @@
 """Checks a network's output and every gradient against its built-in twin in float64."""
 
 import copy
-import math
 from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
@@ -9,12 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pipeline.check.bound import Deviation, deviation
-
-# Rounding can flip a ReLU or pooling decision that was nearly a tie. The output barely moves, but a gradient takes
-# another path. That is rare and belongs to one input, while a bug shows on all. So where only gradients are off,
-# the check draws a fresh input, up to this many times, and never widens the bound.
-DRAWS = 8
+from pipeline.check.bound import Bound, Deviation, best_of_draws, longest_sum
 
 
 class Checker:
@@ -27,20 +21,22 @@ class Checker:
     def gradients(self, shape: tuple[int, ...], seed: int) -> dict[str, Any]:
         generator = torch.Generator().manual_seed(seed)
         self._share_weights()
-        for draws in range(1, DRAWS + 1):
+
+        def draw() -> list[Deviation]:
             x = torch.randn(shape, generator=generator)
             with torch.no_grad():
-                output_shape = self.exact(x.double()).shape
-            grad = torch.randn(output_shape, generator=generator)
-            exact = _output_and_gradients(self.exact, x.double(), grad.double())
-            got, usual = (
-                _output_and_gradients(net, self.put(x), self.put(grad)) for net in (self.model, self.baseline)
-            )
-            found = [deviation(name, got.get(name), usual[name], exact[name], self._terms(x)) for name in exact]
-            may_be_a_flip = found[0].passed and all(math.isfinite(each.error) for each in found)
-            if all(each.passed for each in found) or not may_be_a_flip:
-                return _verdict(found) | {"shape": list(shape), "draws": draws}
-        return _verdict(found) | {"shape": list(shape), "draws": DRAWS}
+                grad = torch.randn(self.exact(x.double()).shape, generator=generator)
+            exact_output, exact = _output_and_gradients(self.exact, x.double(), grad.double())
+            usual_output, usual = _output_and_gradients(self.baseline, self.put(x), self.put(grad))
+            output, got = _output_and_gradients(self.model, self.put(x), self.put(grad))
+            bound, got = Bound(longest_sum([x], self.exact)), self._renamed(got)
+            return [bound.deviation("the output", output, usual_output, exact_output)] + [
+                bound.deviation(f"the gradient of {name}", got.get(name), usual[name], exact[name], is_gradient=True)
+                for name in exact
+            ]
+
+        found, draws = best_of_draws(draw)
+        return _verdict(found) | {"shape": list(shape), "draws": draws}
 
     @torch.no_grad()
     def timed_output(self, x: Tensor, output: Tensor) -> dict[str, Any] | None:
@@ -52,18 +48,30 @@ class Checker:
         usual = self.baseline(self.put(x)).cpu()
         if not usual.isfinite().all():
             return None
-        return _verdict([deviation("the timed output", output, usual, self.exact(x.double()), self._terms(x))])
+        bound = Bound(longest_sum([x], self.exact))
+        return _verdict([bound.deviation("the timed output", output, usual, self.exact(x.double()))])
+
+    def builtin_state(self) -> dict[str, Tensor]:
+        """The model's weights, as the built-in network would load them."""
+        state = self._renamed(plain_state(self.model))
+        return {name: state.get(name, value) for name, value in plain_state(self.baseline).items()}
+
+    def _renamed(self, values: dict[str, Tensor]) -> dict[str, Tensor]:
+        """A user's replacement may name or lay out its weights in its own way."""
+        links = vars(self.model).get("conversion", {}).get("weights", {})
+        shapes = {name: value.shape for name, value in self.exact.state_dict().items()}
+        renamed = {name: value for name, value in values.items() if name not in links}
+        for name, (builtin, transposed) in links.items():
+            if name in values and builtin in shapes:
+                renamed[builtin] = values[name].t() if transposed else values[name].reshape(shapes[builtin])
+        return renamed
 
     def _share_weights(self) -> None:
-        weights = plain_state(self.model)
+        weights = self.builtin_state()
         self.exact.load_state_dict(weights)
         self.baseline.load_state_dict({name: self.put(value) for name, value in weights.items()})
         for net in (self.model, self.baseline, self.exact):
             net.eval()
-
-    def _terms(self, x: Tensor) -> int:
-        """A weight gradient sums over at most the input's elements, and an output over a weight's row."""
-        return max([x.numel(), *(weight[0].numel() for weight in self.exact.parameters() if weight.dim() > 1)])
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
@@ -72,25 +80,21 @@ def unwrapped(model: nn.Module) -> nn.Module:
 
 
 def plain_state(model: nn.Module) -> dict[str, Tensor]:
-    """A copy on the CPU that loads into the built-in network."""
+    """A copy on the CPU."""
     return {name: value.cpu().clone() for name, value in unwrapped(model).state_dict().items()}
 
 
-def _output_and_gradients(net: nn.Module, x: Tensor, grad: Tensor) -> dict[str, Tensor]:
+def _output_and_gradients(net: nn.Module, x: Tensor, grad: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
     leaves = {"the input": x.detach().requires_grad_()}
     leaves |= {name: weight for name, weight in unwrapped(net).named_parameters() if weight.requires_grad}
-    output = net(leaves["the input"])
-    found = {"the output": output.detach().cpu()}
+    output, found = net(leaves["the input"].clone()), {}
     if output.shape == grad.shape and output.requires_grad:
         grads = torch.autograd.grad(output, list(leaves.values()), grad, allow_unused=True)
-        found |= {f"the gradient of {name}": g.cpu() for name, g in zip(leaves, grads, strict=True) if g is not None}
-    return found
+        found = {name: g.cpu() for name, g in zip(leaves, grads, strict=True) if g is not None}
+    return output.detach().cpu(), found
 
 
 def _verdict(found: list[Deviation]) -> dict[str, Any]:
     failed = [each for each in found if not each.passed]
-    return {
-        "passed": not failed,
-        "problem": str(failed[0]) if failed else None,
-        "tensors": [asdict(each) for each in found],
-    }
+    tensors = [{key: asdict(each)[key] for key in ("tensor", "error", "allowed")} for each in found]
+    return {"passed": not failed, "problem": str(failed[0]) if failed else None, "tensors": tensors}

@@ -27,6 +27,8 @@ class Call(pydantic.BaseModel):
 class Model(Section):
     name: Name
     convert: Call | None
+    old: str | None = None
+    new: str | None = None
     devices: list[Literal["cuda", "cpu", "cpu_async"]] = Field(min_length=1)
 
 

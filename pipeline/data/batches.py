@@ -1,5 +1,6 @@
 """Batches of one fixed size, in an order that the seed alone decides, whatever the loading mode."""
 
+import gc
 import itertools
 import math
 from collections.abc import Iterator
@@ -41,6 +42,7 @@ class Batches(torch.utils.data.Dataset[Batch | BadInput]):
         rows = list(order[: steps * self.size].reshape(steps, self.size))
         if not self.workers:
             return map(self._load, rows)
+        gc.collect()  # or forked workers would find an earlier loader among the garbage, and try to stop it
         # A generator of its own keeps the loader from drawing on the model's random numbers.
         loader = DataLoader(self, None, sampler=rows, num_workers=self.workers, generator=torch.Generator())
         return map(_raise_error, iter(loader))

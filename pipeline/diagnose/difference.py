@@ -5,9 +5,9 @@ from typing import Any
 STEP_COVERAGE = 0.8  # steps stand for a window only if they fill most of it
 
 
-def difference(candidate: dict[str, Any], baseline: dict[str, Any]) -> dict[str, Any]:
+def difference(candidate: dict[str, Any], baseline: dict[str, Any], per_step: bool = False) -> dict[str, Any]:
     """Candidate minus baseline: for the mean step if both are made of steps, else for the windows."""
-    by_step = all(
+    by_step = per_step or all(
         sum(step["duration_us"] for step in side["steps"]) >= STEP_COVERAGE * side["wall_us"]
         for side in (candidate, baseline)
     )

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.errors import BadInput, RunFailed, say
+from pipeline.measure import watchdog
 
 
 @dataclass(frozen=True)
@@ -23,15 +24,16 @@ class Job:
     task: str
     args: dict[str, Any]
     env: dict[str, str] = field(default_factory=dict)
+    timeout_s: float | None = None  # for any one stretch of the user's code
 
 
 def run(job: Job) -> Any:
     with _machine_to_ourselves(), tempfile.TemporaryDirectory(prefix="layerlab-job-") as folder:
         request, reply_file = Path(folder, "job.json"), Path(folder, "reply.json")
-        request.write_text(json.dumps({"task": job.task, "args": job.args}))
+        request.write_text(json.dumps({"task": job.task, "args": job.args, "timeout_s": job.timeout_s}))
         status = _run_worker([str(request), str(reply_file)], job.env)
         if not reply_file.exists():
-            raise RunFailed(_describe_death(status))
+            raise RunFailed(_describe_death(status, Path(folder), job))
         reply = json.loads(reply_file.read_text())
     if "error" in reply:
         raise (BadInput if reply["bad_input"] else RunFailed)(reply["error"])
@@ -75,8 +77,11 @@ def _machine_to_ourselves() -> Iterator[None]:
         os.close(descriptor)
 
 
-def _describe_death(status: int) -> str:
-    if status >= 0:
-        return f"the worker process exited with status {status} before it had a result"
+def _describe_death(status: int, folder: Path, job: Job) -> str:
+    activity, timed_out, frames = watchdog.last_words(folder)
+    if timed_out:
+        return f"{activity} did not finish in {job.timeout_s:g} s, and was stopped (--timeout changes that){frames}"
+    end = f"exited with status {status}" if status >= 0 else f"was ended by {signal.Signals(-status).name}"
     hint = ", which often means that memory ran out" if -status == signal.SIGKILL else ""
-    return f"the worker process was ended by {signal.Signals(-status).name}{hint}"
+    during = f" while running {activity.rstrip(',')}" if activity else ""
+    return f"the worker process {end}{during}{hint}{frames}"

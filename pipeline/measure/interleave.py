@@ -3,6 +3,7 @@
 import random
 import time
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from pipeline.measure.counters import Usage
@@ -17,8 +18,12 @@ def interleave(
     budget_s: float,
     seed: int,
     clock: Callable[[], float] = time.perf_counter,
+    around: Callable[[str], AbstractContextManager[object]] = nullcontext,
 ) -> dict[str, dict[str, Any]]:
-    """For each side: `first_call_s`, `calls` in a block, `call_s` for each round, and `counters` over all rounds."""
+    """For each side: `first_call_s`, `calls` in a block, `call_s` for each round, and `counters` over all rounds.
+
+    `around(name)` is entered for each block, outside its timing.
+    """
 
     def block(name: str, calls: int) -> float:
         synchronize()
@@ -31,9 +36,10 @@ def interleave(
     samples: dict[str, dict[str, Any]] = {}
     round_s = 0.0
     for name in sides:
-        first_call_s, calls = block(name, 1), 1
-        while (call_s := block(name, calls)) * calls < BLOCK_S / 2:
-            calls *= 2
+        with around(name):
+            first_call_s, calls = block(name, 1), 1
+            while (call_s := block(name, calls)) * calls < BLOCK_S / 2:
+                calls *= 2
         samples[name] = {"first_call_s": first_call_s, "calls": max(round(BLOCK_S / call_s), 1), "call_s": []}
         round_s += samples[name]["calls"] * call_s
 
@@ -42,6 +48,6 @@ def interleave(
     for _ in range(min(max(round(budget_s / round_s), MIN_ROUNDS), MAX_ROUNDS)):
         shuffler.shuffle(order)
         for name in order:
-            with usage[name]:
+            with around(name), usage[name]:
                 samples[name]["call_s"].append(block(name, samples[name]["calls"]))
     return {name: samples[name] | {"counters": usage[name].totals} for name in sides}

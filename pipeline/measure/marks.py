@@ -35,6 +35,19 @@ def layers_marked(model: nn.Module, mark: Mark, wait: Callable[[], None] | None 
             vars(layer).pop("_call_impl", None)
 
 
+def never_called(model: nn.Module, names: list[str], work: Callable[[], object]) -> list[str]:
+    """Those of the named modules that `work` does not call."""
+    called = set()
+
+    def note(name: str) -> AbstractContextManager[None]:
+        called.add(name.removeprefix("layer::"))
+        return nullcontext()
+
+    with layers_marked(model, note):
+        work()
+    return [name for name in names if name and name not in called]
+
+
 def _layers(model: nn.Module) -> dict[str, nn.Module]:
     """A compiled module is one layer, since marks inside it would make it compile again."""
     layers, fused, inside_compiled = {}, {}, set[nn.Module]()

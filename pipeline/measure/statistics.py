@@ -3,10 +3,10 @@
 import math
 from collections.abc import Sequence
 from statistics import NormalDist, fmean, median, stdev
-
-from scipy.special import stdtrit
+from typing import Any
 
 MIN_PROCESSES = 5
+GC_SHARE = 0.1
 
 
 def estimate(values: Sequence[float]) -> dict[str, float]:
@@ -14,6 +14,8 @@ def estimate(values: Sequence[float]) -> dict[str, float]:
 
     The centre is the geometric mean, which estimates the median of a log-normal quantity.
     """
+    from scipy.special import stdtrit  # workers use this module too, and may lack SciPy
+
     if len(values) < MIN_PROCESSES:
         raise ValueError(f"an interval needs at least {MIN_PROCESSES} processes, not {len(values)}")
     logs = [math.log(value) for value in values]
@@ -24,6 +26,22 @@ def estimate(values: Sequence[float]) -> dict[str, float]:
 def paired_ratio(numerators: Sequence[float], denominators: Sequence[float]) -> float:
     """One process's ratio. Each round is divided by its own partner, so slow drift cancels."""
     return math.exp(median(math.log(a / b) for a, b in zip(numerators, denominators, strict=True)))
+
+
+def call_s(side: dict[str, Any]) -> float:
+    """One process's time for a call, from a side's interleaved samples."""
+    return (fmean if _collects(side) else median)(side["call_s"])
+
+
+def ratio_of(numerator: dict[str, Any], denominator: dict[str, Any]) -> float:
+    if _collects(numerator) or _collects(denominator):
+        return call_s(numerator) / call_s(denominator)
+    return paired_ratio(numerator["call_s"], denominator["call_s"])
+
+
+def _collects(side: dict[str, Any]) -> bool:
+    """A median would drop a side's rare, long garbage collections as noise, but they are its own cost."""
+    return side["counters"]["gc_s"] > GC_SHARE * side["calls"] * sum(side["call_s"])
 
 
 def verdict(ratio: dict[str, float]) -> str:

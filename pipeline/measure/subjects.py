@@ -34,14 +34,16 @@ def warm_up_torch(threads: int | None) -> None:
 
 def build(config: dict[str, Any], device: Device) -> Subject:
     """Every model starts from the same weights, which the seed decides."""
+    # Before the user's network, whose folder may hold a package named like the one that converts it.
+    convert = config["model"]["convert"] and targets.load("model", config["model"]["convert"])
+    make = targets.load("net", config["net"]["build"])
     torch.manual_seed(config["seed"])
-    net = targets.call("net", config["net"]["build"])
+    net = make()
     if not isinstance(net, nn.Module):
         raise BadInput(f"net: {config['net']['build']['_target_']} gave a {type(net).__name__}, not an nn.Module")
     model, baseline = copy.deepcopy(net), device.place(copy.deepcopy(net))
     start = time.perf_counter()
-    if spec := config["model"]["convert"]:
-        model = targets.call("model", spec, model)
+    model = convert(model) if convert else model
     build_s = time.perf_counter() - start
     model = device.place(model)
     return Subject(model, Checker(model, baseline, net, device.put), vars(model).get("conversion"), build_s)

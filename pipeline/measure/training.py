@@ -1,8 +1,10 @@
 """The job behind `run`: first call, check, train, evaluate, and then the passes that slow a model down."""
 
+import gc
 import itertools
 import math
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +15,12 @@ from tqdm import tqdm
 from pipeline.check.network import plain_state, unwrapped
 from pipeline.data import prepared
 from pipeline.data.batches import Batches
-from pipeline.errors import say
+from pipeline.errors import BadInput, say
 from pipeline.measure import costs, counters, devices, subjects
 from pipeline.measure.loops import Loop, Pass, Step, cosine_rates
-from pipeline.measure.marks import Mark, no_range
+from pipeline.measure.marks import Mark, never_called, no_range
 from pipeline.measure.profilers import passes
+from pipeline.measure.watchdog import watching
 
 
 def measure(config: dict[str, Any], data: str | None, out: str) -> dict[str, Any]:
@@ -39,13 +42,15 @@ def measure(config: dict[str, Any], data: str | None, out: str) -> dict[str, Any
         "sync": {"mode": sync, "note": _CPU_NOTE if device.name == "cpu" else None},
         "cold": {"build_s": subject.build_s, "train_step_s": run.first_call("train")},
     }
+    if config["model"]["new"] and subject.conversion:
+        subject.conversion["never_called"] = run.never_called(subject.conversion["swapped"])
     say("Checking against float64")
     result["check"] = subjects.check(subject, config)
     if not result["check"]["passed"]:
         return result
 
     result["train"] = run.train()
-    torch.save(plain_state(subject.model), Path(out, "weights.pt"))
+    torch.save(subject.checker.builtin_state(), Path(out, "weights.pt"))
     result["cold"]["eval_step_s"] = run.first_call("eval")
     result["eval"], outputs = run.evaluate()
     x, _ = next(run.batches["eval"].first(1))
@@ -65,9 +70,21 @@ class _Run:
     def first_call(self, phase: str) -> float:
         """Times the step that compiles and allocates, and leaves the model as it found it."""
         model, state = self.loop.model, plain_state(self.loop.model)
-        first = self.loop.run(self._idle_step(phase), self.batches[phase].first(1), 1)
+        with watching("the model's first call"):
+            first = self.loop.run(self._idle_step(phase), self.batches[phase].first(1), 1)
         unwrapped(model).load_state_dict({k: self.loop.device.put(v) for k, v in state.items()})
+        # Or a full collection over torch's own objects, some 0.2 s, would land in one of the timed steps.
+        gc.collect()
+        gc.freeze()
         return first.total_s - first.load_s[0]
+
+    def never_called(self, names: list[str]) -> dict[str, list[str]]:
+        """Torch's fast paths, and layers that only lend their weights, pass a replacement by."""
+        found = {phase: never_called(self.loop.model, names, partial(self.first_call, phase)) for phase in self.batches}
+        if all(missed == names for missed in found.values()):
+            new, old = self.config["model"]["new"], self.config["model"]["old"]
+            raise BadInput(f"{new} is never called: the network holds {old} ({', '.join(names[:5])}), but calls none")
+        return found
 
     def train(self) -> dict[str, Any]:
         settings = self.config["train"]

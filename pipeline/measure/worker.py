@@ -1,6 +1,6 @@
 """The worker's side of the harness: python -m pipeline.measure.worker JOB REPLY."""
 
-import faulthandler
+import atexit
 import gc
 import json
 import os
@@ -13,22 +13,30 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.errors import BadInput, LayerlabError, debugging
+from pipeline.measure import watchdog
 
 
 def main() -> None:
-    faulthandler.enable()
     threading.Thread(target=_end_with_parent, daemon=True).start()
     job, reply = json.loads(Path(sys.argv[1]).read_text()), Path(sys.argv[2])
+    watchdog.start(reply.parent, job["timeout_s"])
     sys.path.append(str(Path.cwd()))  # for users' own modules; last, so that they hide nothing
     partial = reply.with_suffix(".partial")
     partial.write_text(json.dumps(_attempt(job)))
     partial.replace(reply)
     gc.freeze()  # skips a last collection over all of torch's objects
+    if job["timeout_s"]:  # a thread that the user's code left running must not hold the exit up
+        atexit._run_exitfuncs()
+        sys.stdout.flush()
+        os._exit(0)
 
 
 def _attempt(job: dict[str, Any]) -> dict[str, Any]:
     try:
-        return {"result": pkgutil.resolve_name(job["task"])(**job["args"])}
+        gc.disable()  # importing torch makes no garbage, and would be interrupted many times to look for some
+        task = pkgutil.resolve_name(job["task"])
+        gc.enable()
+        return {"result": task(**job["args"])}
     except Exception as error:
         if debugging():
             traceback.print_exc()

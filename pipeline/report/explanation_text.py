@@ -79,8 +79,12 @@ def summary(explanation: dict[str, Any]) -> str:
     else:
         parts = [[f"{explanation['trace']}: {headline(explanation)}"], _warnings(explanation)]
         parts += [section(explanation) for section in (_ledger, _layers, _waits, _findings)]
-    # Names come from the trace, and must not be able to steer the terminal.
-    return "\n\n".join("\n".join(re.sub(r"[\x00-\x1f\x7f-\x9f]", "?", line) for line in part) for part in parts if part)
+    return "\n\n".join("\n".join(map(printable, part)) for part in parts if part)
+
+
+def printable(line: str) -> str:
+    """Names come from traces and users' code, and must not be able to steer the terminal."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]", "?", line)
 
 
 def _wrap(text: str, indent: str = "  ") -> list[str]:

@@ -1,5 +1,7 @@
 """The figures of reports/index.html. A model has one colour throughout."""
 
+import itertools
+from collections.abc import Iterable
 from typing import Any
 
 import pandas
@@ -13,8 +15,14 @@ from pipeline.report.page import PALETTE
 from pipeline.report.run_text import WORK
 from pipeline.units import duration, figure
 
-COLOURS = {"builtin": PALETTE[7], "naive": PALETTE[3], "custom": PALETTE[0], "compiled": PALETTE[2]}
+_KNOWN = {"builtin": PALETTE[7], "naive": PALETTE[3], "custom": PALETTE[0], "compiled": PALETTE[2]}
+_SPARE = [PALETTE[number] for number in (4, 1, 5, 9, 6, 8)]
 WIDTH = 5.0
+
+
+def _colours(models: Iterable[str]) -> dict[str, str]:
+    spare = itertools.cycle(_SPARE)
+    return {model: _KNOWN.get(model) or next(spare) for model in models}
 
 
 def step_times(speed: dict[str, Any]) -> Figure:
@@ -26,7 +34,7 @@ def step_times(speed: dict[str, Any]) -> Figure:
 def speedups(speed: dict[str, Any]) -> Figure:
     drawn, panels = _by_work(speed, "speedup", 1, lambda value: f"{figure(value)}x")
     for axes in panels:
-        axes.axvline(1, color=COLOURS["builtin"], linestyle="--", zorder=1)
+        axes.axvline(1, color=_KNOWN["builtin"], linestyle="--", zorder=1)
     panels[-1].set_xlabel("builtin's time over the model's (log scale)")
     return drawn
 
@@ -36,7 +44,7 @@ def losses(runs: dict[str, dict[str, Any]]) -> Figure:
     window = max(len(table) // 50, 1)
     drawn = Figure((WIDTH, 3))
     axes = drawn.subplots()
-    seaborn.lineplot(table.rolling(window).mean(), palette=COLOURS, ax=axes)
+    seaborn.lineplot(table.rolling(window).mean(), palette=_colours(runs), ax=axes)
     axes.set(xlabel="step" + (f" (mean of the last {window})" if window > 1 else ""), ylabel="cross-entropy (nats)")
     axes.set_ylim(bottom=0)
     axes.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
@@ -71,11 +79,12 @@ def _by_work(speed: dict[str, Any], key: str, scale: float, label: Any) -> tuple
 
 def _intervals(axes: Axes, points: dict[str, dict[str, float]], scale: float, label: Any) -> None:
     """One row a model: a dot, its interval, and its value in words."""
+    colours = _colours(points)
     backing = {"facecolor": "white", "edgecolor": "none", "pad": 1}
     for row, (model, point) in enumerate(points.items()):
         low, centre, high = (scale * point[key] for key in ("low", "median", "high"))
-        axes.plot([low, high], [row, row], color=COLOURS[model], marker="|", markersize=10, markeredgewidth=1.5)
-        seaborn.scatterplot(x=[centre], y=[row], color=COLOURS[model], s=45, zorder=3, ax=axes)
+        axes.plot([low, high], [row, row], color=colours[model], marker="|", markersize=10, markeredgewidth=1.5)
+        seaborn.scatterplot(x=[centre], y=[row], color=colours[model], s=45, zorder=3, ax=axes)
         axes.annotate(
             label(point["median"]), (high, row), (7, 0), textcoords="offset points", va="center", bbox=backing
         )

@@ -44,5 +44,5 @@ def render(template: str, **values: Any) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(duration=units.duration, figure=units.figure)
+    environment.filters.update(duration=units.duration, figure=units.figure, size=units.size)
     return environment.get_template(template).render(**values)

@@ -41,7 +41,11 @@ def crowding(what: str, counters: dict[str, Any], wall_s: float) -> list[str]:
 
 
 def run_warnings(run: dict[str, Any]) -> list[str]:
-    found = []
+    found = [
+        f"in {PHASES[phase]}, the replacement is never called at {', '.join(names)}"
+        for phase, names in (run["conversion"] or {}).get("never_called", {}).items()
+        if names
+    ]
     if run["eval"]["loss"] is None or None in run["train"]["loss"]:
         found.append("training diverged, so these weights mean nothing; lower train.lr")
     if run["environment"]["device"] == "cpu_async":  # whose host and queue share the cores by design
@@ -94,6 +98,8 @@ def _check(check: dict[str, Any]) -> str:
 
 
 def _conversion(conversion: dict[str, Any]) -> str:
+    if "weights" in conversion:
+        return f"{len(conversion['swapped'])} replaced with your own"
     left = list(conversion["builtin"])
     named = ", ".join(left[:8]) + (f" and {len(left) - 8} more" if len(left) > 8 else "")
     built_for = f" for {conversion['isa']}" if conversion["isa"] else ""

@@ -14,7 +14,7 @@ def main() -> None:
     results: dict[Path, list[Path]] = {}
     for size in layout.params()["inputs"]:
         results[layout.SPEEDS / size / speeds.INDEX] = [layout.REPORT]
-        for model in layout.MODELS:
+        for model in layout.models():
             run = read_result(index := layout.run_folder(model, size) / runs.INDEX)
             results[index] = [layout.profile_page(run["name"], phase) for phase in explanations(run)]
     mirror.log_results(results)

@@ -1,9 +1,11 @@
-"""Writes down what DVC cannot see: the machine, and the files under each data root."""
+"""Writes down what DVC cannot see: the machine, the files under each data root, and users' own code."""
 
+import hashlib
 from importlib import metadata
 
 from pipeline.data import sources
 from pipeline.errors import BadInput, exit_on_error
+from pipeline.load import importing, specs
 from pipeline.record import machine
 from pipeline.record.folder import write_json
 from pipeline.stages import layout
@@ -14,16 +16,25 @@ def main() -> None:
     decoders = {name: metadata.version(name) for name in ("mlxtend", "pillow", "scikit-learn")}
     for size in layout.params()["inputs"]:
         # As the first stage, this refuses a bad setting for any model before one has been measured.
-        for model in layout.MODELS:
+        for model in layout.models():
             layout.measuring_config(model, size)
         config = layout.source_config(size)
-        if config["device"]["name"] != "cpu":
-            raise BadInput("`dvc repro` needs device: cpu, the one device that all four models run on")
+        if config["device"]["name"] == "cpu_async" or (
+            layout.params()["kernels"] and config["device"]["name"] != "cpu"
+        ):
+            raise BadInput("`dvc repro` times all models on one device: cpu, or with `kernels: []`, cuda")
         _, root = sources.locate(config) if config["data"]["root"] else (None, None)
-        write_json(
-            layout.FINGERPRINT / f"data-{size}.json",
-            {"files": root and sources.listing_hash(root), **decoders},
-        )
+        write_json(layout.FINGERPRINT / f"data-{size}.json", {"files": root and sources.listing_hash(root), **decoders})
+        write_json(layout.FINGERPRINT / "net.json", _code_hashes(config["net"]["build"]["_target_"]))
+    (layout.FINGERPRINT / "own").mkdir(exist_ok=True)
+    for own in layout.params()["own"]:
+        write_json(layout.FINGERPRINT / "own" / f"{own['name']}.json", own | {"code": _code_hashes(own["new"])})
+
+
+def _code_hashes(spec: str) -> list[str]:
+    """Of a user's file and the neighbours that it imports. Our own networks are declared in dvc.yaml."""
+    file = importing.source_file(specs.parse_code(spec))
+    return [hashlib.sha256(each.read_bytes()).hexdigest() for each in importing.local_imports(file)] if file else []
 
 
 if __name__ == "__main__":

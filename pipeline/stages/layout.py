@@ -9,32 +9,48 @@ import yaml
 from pipeline.config.composing import compose
 from pipeline.errors import BadInput
 
-MODELS = ("builtin", "naive", "custom", "compiled")
 FINGERPRINT, DATA, RUNS, SPEEDS, PLOTS = (
     Path("results", name) for name in ("fingerprint", "data", "runs", "speeds", "plots")
 )
 METRICS, REPORT, PROFILES = Path("results/metrics"), Path("reports/index.html"), Path("reports/profiles")
 
-_KEYS = {name: name for name in ("data", "device", "sync", "profiler", "threads", "seed")} | {"epochs": "train.epochs"}
+_KEYS = {name: name for name in ("net", "data", "device", "sync", "profiler", "threads", "seed")} | {
+    "epochs": "train.epochs"
+}
 
 
 def params() -> dict[str, Any]:
     found = yaml.safe_load(Path("params.yaml").read_text(encoding="utf-8-sig"))
-    expected = {*_KEYS, "inputs", "root", "overrides"}
+    expected = {*_KEYS, "inputs", "torch", "kernels", "own", "root", "overrides"}
     if odd := sorted(expected.symmetric_difference(found)):
         raise BadInput(f"params.yaml {'lacks' if odd[0] in expected else 'has the unknown key'} {odd[0]}")
     return found
 
 
+def models() -> list[str]:
+    """The baseline comes first."""
+    given = params()
+    if not all(isinstance(own, dict) and own.keys() == {"name", "old", "new"} for own in given["own"]):
+        raise BadInput("each entry of `own` in params.yaml needs a name, old and new")
+    others = [name for name in given["torch"] if name != "builtin"]
+    names = ["builtin", *given["kernels"], *others, *(own["name"] for own in given["own"])]
+    if "builtin" not in given["torch"] or len(set(names)) != len(names) or len(names) < 2:
+        raise BadInput("params.yaml must list builtin under `torch`, at least one other model, and no name twice")
+    return names
+
+
 def source_config(size: str) -> dict[str, Any]:
     """For the stages that read the original files."""
     root = (params()["root"] or {}).get(size)
-    quoted = str(root).replace("'", "\\'")
-    return _config(f"input={size}", f"data.root='{quoted}'" if root else "data.root=null")
+    return _config(f"input={size}", f"data.root={_quoted(root) if root else 'null'}")
 
 
 def measuring_config(model: str, size: str) -> dict[str, Any]:
-    return _config(f"model={model}", f"input={size}", f"data.prepared={DATA / size}", "report=false")
+    own = next((own for own in params()["own"] if own["name"] == model), None)
+    chosen = (
+        ["model=own", *(f"model.{key}={_quoted(value)}" for key, value in own.items())] if own else [f"model={model}"]
+    )
+    return _config(*chosen, f"input={size}", f"data.prepared={DATA / size}", "report=false")
 
 
 def run_folder(model: str, size: str) -> Path:
@@ -43,6 +59,10 @@ def run_folder(model: str, size: str) -> Path:
 
 def profile_page(run_name: str, phase: str) -> Path:
     return PROFILES / f"{run_name}-{phase}.html"
+
+
+def _quoted(value: object) -> str:
+    return "'" + str(value).replace("'", "\\'") + "'"
 
 
 def _config(*fixed: str) -> dict[str, Any]:

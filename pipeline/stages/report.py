@@ -29,7 +29,7 @@ def _read(size: str) -> index_page.Size:
     found = index_page.Size(
         size,
         read_result(layout.SPEEDS / size / speeds.INDEX),
-        {model: read_result(layout.run_folder(model, size) / runs.INDEX) for model in layout.MODELS},
+        {model: read_result(layout.run_folder(model, size) / runs.INDEX) for model in layout.models()},
     )
     here = machine.describe()["machine_id"]
     for result in (found.speed, *found.runs.values()):

@@ -9,5 +9,5 @@ from pipeline.stages import layout
 
 if __name__ == "__main__":
     with exit_on_error():
-        configs = [layout.measuring_config(model, sys.argv[1]) for model in layout.MODELS]
+        configs = [layout.measuring_config(model, sys.argv[1]) for model in layout.models()]
         show(speed_summary(record_speeds(configs, layout.SPEEDS / sys.argv[1])))

@@ -1,0 +1,4 @@
+name: resnet18
+build:
+  _target_: torchvision.models.resnet18
+  num_classes: ${input.classes}

@@ -1,0 +1,185 @@
+"""Runs one probe on the candidate, the baseline and the float64 reference, and compares all that they give."""
+
+import math
+from dataclasses import asdict, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pipeline.check.bound import Bound, Deviation, best_of_draws
+from pipeline.check.observing import Observation, Runner
+from pipeline.check.probes import Probe, first_probe
+from pipeline.errors import BadInput, RunFailed
+from pipeline.load import weights
+from pipeline.load.pairs import Pair
+from pipeline.measure.watchdog import describe, watching
+
+
+class Skipped(Exception):
+    """`status` is "skipped" if the baseline rejects a probe, and "refused" if the candidate does."""
+
+    def __init__(self, status: str, reason: str) -> None:
+        self.status, self.reason = status, reason
+
+
+class Trial:
+    """`exact` may be `baseline` itself. A `strict` trial is the user's own setting, where failures are errors."""
+
+    def __init__(self, pair: Pair, runners: tuple[Runner, Runner, Runner], bound: Bound, strict: bool) -> None:
+        self.pair, self.bound, self.strict = pair, bound, strict
+        self.candidate, self.baseline, self.exact = runners
+        self.generator = torch.Generator().manual_seed(pair.request["seed"])
+        self._scales: dict[str, float] = {}
+
+    def set_mode(self, training: bool) -> None:
+        for runner in (self.candidate, self.baseline, self.exact):
+            runner.layer.module.train(training)
+
+    def is_random(self) -> bool:
+        """Whether the baseline draws random numbers in this mode, and so has no one right answer."""
+        probe = replace(first_probe(self.pair.inputs), gradients=False)
+        values = probe.draw(self.generator)
+        self._share(buffers_only=True)
+        buffers = {name: value.clone() for name, value in _buffers(self.baseline.layer.module).items()}
+        seen = []
+        for seed in range(2):
+            torch.manual_seed(seed)
+            seen.append(self._observe("baseline", probe, values, 0))
+            weights.copy_into(self.baseline.layer.module, buffers)
+        return any(not self.bound.deviation(k, seen[1].outputs[k], v, v).passed for k, v in seen[0].outputs.items())
+
+    @torch.no_grad()
+    def shake_weights(self, only_constant: bool) -> None:
+        """A scale of ones or a bias of zeros, as layers start with, would hide a layer that ignores it."""
+        for weight in self.baseline.layer.module.parameters():
+            if weight.is_floating_point() and weight.numel():
+                is_constant = bool((weight == weight.flatten()[0]).all())
+                noise = torch.randn(weight.shape, generator=self.generator).to(weight)
+                if is_constant or not only_constant:
+                    weight.add_(0.2 * noise if is_constant else 0.1 * noise * weight)
+        self._share(buffers_only=False)
+
+    def run(self, probe: Probe, compare_values: bool = True) -> dict[str, Any]:
+        if probe.new_weights:
+            self.shake_weights(only_constant=False)
+        try:
+            found, _ = best_of_draws(lambda: self._draw(probe, compare_values))
+        except Skipped as skipped:
+            return {"status": skipped.status, "detail": skipped.reason, "worst": None}
+        failed = [each for each in found if not each.passed]
+        worst = failed[0] if failed else max(found, key=lambda each: each.error, default=None)
+        status = "failed" if failed else "passed" if compare_values else "unchecked"
+        return {"status": status, "detail": str(worst) if failed else None, "worst": worst and asdict(worst)}
+
+    def _draw(self, probe: Probe, compare_values: bool) -> list[Deviation]:
+        values, seed = probe.draw(self.generator), int(torch.randint(1 << 30, (), generator=self.generator))
+        self._share(buffers_only=True)
+        usual = self._observe("baseline", probe, values, seed)
+        exact = usual if self.exact is self.baseline else self._observe("exact", probe, values, seed)
+        if not usual.outputs:
+            raise BadInput("the baseline returns no tensor")
+        if any(tensor.isnan().any() for tensor in _everything(usual) + _everything(exact)):
+            if probe.required and self.strict:
+                raise BadInput(f"the baseline gives NaN on {probe.name}; for positive values, write SHAPE:positive")
+            raise Skipped("skipped", "the baseline gives NaN")
+        got = self._observe("candidate", probe, values, seed)
+        if len(got.outputs) != len(usual.outputs):
+            flaw = f"has {len(got.outputs)} tensors, and the baseline's has {len(usual.outputs)}"
+            return [Deviation("the output", math.nan, 0, flaw)]
+
+        rows = list(
+            zip(usual.outputs, got.outputs.values(), usual.outputs.values(), exact.outputs.values(), strict=True)
+        )
+        rows += self._buffer_rows()
+        rows += [
+            (f"{k}, changed in place,", got.changed[k], v, exact.changed[k])
+            for k, v in usual.changed.items()
+            if k in got.changed and k in exact.changed
+        ]
+        found = [self._deviation(probe, *row) for row in rows]
+        found += self._gradients(probe, got, usual, exact)
+        if not compare_values:
+            found = [each for each in found if each.flaw]
+        if not self.pair.in_place:
+            flaw = "was overwritten (pass --in-place if that is meant)"
+            found[:0] = [Deviation(name, math.nan, 0, flaw) for name in got.changed.keys() - usual.changed.keys()]
+        return found
+
+    def _gradients(self, probe: Probe, got: Observation, usual: Observation, exact: Observation) -> list[Deviation]:
+        ours = got.input_grads | self._in_baseline_terms(got.weight_grads)
+        theirs, true = (each.input_grads | each.weight_grads for each in (usual, exact))
+        largest = max((grad.abs().max().item() for grad in true.values() if grad.numel()), default=0.0)
+        found = []
+        for name in theirs.keys() & true.keys():
+            # A gradient that is zero in theory, like that of attention's key bias, is all rounding.
+            is_noise = true[name].numel() == 0 or true[name].abs().max().item() <= 1e-9 * largest
+            label, mine = f"the gradient of {name}", ours.get(name, torch.zeros_like(true[name]) if is_noise else None)
+            found.append(self._deviation(probe, label, mine, theirs[name], true[name], largest * is_noise, True))
+        return sorted(found, key=lambda each: each.tensor)
+
+    def _in_baseline_terms(self, grads: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Carries the candidate's gradients back through the mapping of weights, by the chain rule."""
+        state = {
+            name: value.detach().to("cpu", torch.promote_types(value.dtype, torch.float64)).requires_grad_()
+            if value.is_floating_point() or value.is_complex()
+            else value.cpu()
+            for name, value in weights.state_of(self.baseline.layer.module).items()
+        }
+        mapped = {k: v for k, v in self.pair.translate(state).items() if k in grads and v.requires_grad}
+        torch.autograd.backward(list(mapped.values()), [grads[name].to(value) for name, value in mapped.items()])
+        return {name: value.grad for name, value in state.items() if value.grad is not None}
+
+    def _buffer_rows(self) -> list[tuple[str, Any, Tensor, Tensor]]:
+        usual, exact = (
+            self.pair.translate(weights.state_of(each.layer.module)) for each in (self.baseline, self.exact)
+        )
+        return [
+            (f"the buffer {name}", value.cpu(), usual[name].cpu(), exact[name].cpu())
+            for name, value in _buffers(self.candidate.layer.module).items()
+            if name in usual
+        ]
+
+    def _deviation(
+        self,
+        probe: Probe,
+        name: str,
+        got: Any,
+        usual: Tensor,
+        exact: Tensor,
+        scale: float = 0,
+        is_gradient: bool = False,
+    ) -> Deviation:
+        own_scale = exact.abs().max().item() if exact.numel() and exact.is_floating_point() else 0
+        first_scale = self._scales.setdefault(name, own_scale if math.isfinite(own_scale) else 0)
+        return self.bound.deviation(name, got, usual, exact, max(scale, first_scale * probe.small), is_gradient)
+
+    def _observe(self, role: str, probe: Probe, values: list[Tensor], seed: int) -> Observation:
+        is_candidate = role == "candidate"
+        side = self.pair.candidate if is_candidate else self.pair.baseline
+        backward = probe.gradients and not self.pair.request["forward_only"]
+        with watching(f"the {side.name}, on {probe.name},", RunFailed if is_candidate else BadInput):
+            try:
+                with self.pair.running(side):
+                    return getattr(self, role).observe(values, probe.layout, backward, seed, probe.refill)
+            except Exception as error:
+                if probe.required and self.strict:
+                    raise
+                raise Skipped("refused" if is_candidate else "skipped", describe(error)) from error
+
+    def _share(self, buffers_only: bool) -> None:
+        """Weights are left alone between probes, since writing them would flush a cache that is keyed on them."""
+        state = weights.state_of(self.baseline.layer.module)
+        for runner, values in ((self.candidate, self.pair.translate(state)), (self.exact, state)):
+            if runner is not self.baseline:
+                module = runner.layer.module
+                wanted = _buffers(module) if buffers_only else values
+                weights.copy_into(module, {name: value for name, value in values.items() if name in wanted})
+
+
+def _buffers(module: nn.Module) -> dict[str, Tensor]:
+    return {name: value for name, value in weights.state_of(module).items() if not isinstance(value, nn.Parameter)}
+
+
+def _everything(seen: Observation) -> list[Tensor]:
+    return [*seen.outputs.values(), *seen.input_grads.values(), *seen.weight_grads.values()]

@@ -1,0 +1,279 @@
+"""Why a candidate is slower on every call. One rule a cause; each says how much of the gap it claims."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from pipeline.diagnose.gap import Gap, Row, against, difference
+from pipeline.units import duration, size
+
+GAP_SHARE = 0.20  # of the gap, for any finding
+SAME_TIME = 0.8  # a more specific cause goes first if it claims this much of another's time
+EXPERIMENT_SHARE = 0.5  # of the gap, for a cause that rests on one noisy re-timing
+MORE_OPS, MORE_OPS_TIMES = 12, 2
+MORE_TRAFFIC = 1.5
+
+
+@dataclass(frozen=True)
+class Claim:
+    at_stake_s: float
+    evidence: str
+    fix: str
+    source: str | None = None
+
+
+def denormals(gap: Gap) -> Claim | None:
+    plain, flushed, census = gap.study["one_thread"], gap.study["flushed"], gap.study["sides"]["candidate"]["census"]
+    if not plain or not (where := census and census["subnormal_at"]) or difference(plain) <= 0:
+        return None
+    share = min(1 - difference(flushed) / difference(plain), 1)
+    if share < EXPERIMENT_SHARE:
+        return None
+    return Claim(
+        share * gap.gap_s,
+        f"Subnormal numbers pass through {where}. On one thread, flushing them to zero takes the call from "
+        f"{duration(plain['candidate'])} to {duration(flushed['candidate'])}.",
+        "Rescale or clamp so that values stay above 1e-38, or call torch.set_flush_denormal(True).",
+        where.partition(" at ")[2] or None,
+    )
+
+
+def threading(gap: Gap) -> Claim | None:
+    samples, alone = gap.samples["candidate"], gap.study["one_thread"]
+    if (in_threads_s := gap.sampled_s("threads")) >= EXPERIMENT_SHARE * gap.gap_s:
+        return Claim(
+            min(in_threads_s, gap.gap_s),
+            f"The call spends {duration(in_threads_s)} starting or waiting for threads or processes of its own.",
+            "Hand torch the whole batch, and let its own threads share it.",
+            samples["threads"]["line"],
+        )
+    own = gap.study["sides"]["candidate"]["threads"]
+    sets_threads = own != gap.study["threads"] or samples["sets_threads_at"]
+    # The ratio must close too: on a busy machine, every time can shrink together.
+    if not alone or (gap.study["threads"] == 1 and not sets_threads):
+        return None
+    calm = gap.study["reused_memory"] or gap.step_s
+    left = max(difference(alone), 0) / alone["baseline"] / (gap.gap_s / gap.step_s["baseline"])
+    at_stake_s = difference(calm) - max(difference(alone), 0)
+    if at_stake_s < EXPERIMENT_SHARE * gap.gap_s or left > (0.5 if sets_threads else 0.25):
+        return None
+    cause = "It sets torch's thread count itself" if sets_threads else "It gains less from more threads"
+    return Claim(
+        at_stake_s,
+        f"{cause}: with both sides on one thread it takes {against(alone)}, "
+        f"but on {gap.study['threads']}, {against(calm)}.",
+        "Leave torch.set_num_threads to the program, and spread the layer's work over torch's threads.",
+        samples["sets_threads_at"],
+    )
+
+
+def gc_pauses(gap: Gap) -> Claim:
+    counters = gap.counters["candidate"]
+    return Claim(
+        gap.extra(lambda name: gap.counters[name]["gc_s"]),
+        f"Python's garbage collector runs {counters['gc_pauses']:.2g} times a call, for {duration(counters['gc_s'])}.",
+        "Drop calls of gc.collect(), and make fewer container objects and cycles in the layer.",
+        gap.samples["candidate"]["native"]["line"] or gap.samples["candidate"]["interpreter"]["line"],
+    )
+
+
+def repeated_setup(gap: Gap) -> Claim:
+    building_s, constant_s = gap.sampled_s("setup"), gap.with_faults_s("setup")
+    fix = "Do it once, outside forward, and keep the result. If it is cached already, check that the key matches."
+    if building_s >= constant_s:
+        evidence = f"Every call spends {duration(building_s)} tracing, compiling, loading or constructing."
+        return Claim(building_s + max(constant_s, 0), evidence, fix, gap.samples["candidate"]["setup"]["line"])
+    top = gap.costliest("setup")
+    evidence = f"Every call redoes {duration(constant_s)} of work that does not depend on the input.{_naming(top)}"
+    return Claim(constant_s + max(building_s, 0), evidence, fix, _line(top))
+
+
+def dtype_conversion(gap: Gap) -> Claim:
+    rows, top = gap.candidate.rows.get("cast", []), gap.costliest("cast")
+    in_casts_s = sum(row["time_s"] for row in rows if row["kind"] == "cast")
+    dtypes = " and ".join(sorted({row["dtype"] for row in rows if row["kind"] != "cast" and row["dtype"]}))
+    in_ops_s = gap.candidate.total("time_s", "cast") - in_casts_s
+    return Claim(
+        gap.with_faults_s("cast") + min(gap.extra_s("compute", "pass"), 0),  # less the work that it stands in for
+        f"Casts take {duration(in_casts_s)}"
+        + (f", and ops in {dtypes}, which the baseline does not use, take {duration(in_ops_s)}." if dtypes else ".")
+        + _naming(top),
+        "Stay in the input's dtype. Python's float and NumPy's default both mean float64.",
+        _line(top),
+    )
+
+
+def slow_backward(gap: Gap) -> Claim | None:
+    forward = gap.study["natural"]["forward"]
+    backward = {name: gap.step_s[name] - forward[name] for name in forward}
+    share = difference(backward) / gap.gap_s
+    # Autograd's backward costs a few times its forward, so a slow forward is no case of this.
+    if share < (0.75 if forward["candidate"] <= 1.3 * forward["baseline"] else 0.9):
+        return None
+    top = gap.costliest(phase="backward")
+    return Claim(
+        min(share, 1) * gap.gap_s,
+        f"The backward pass takes {against(backward)}, and the forward pass {against(forward)}.{_naming(top)}",
+        "Write the gradient as products or convolutions (torch.nn.grad has those), not as scatters or loops.",
+        _line(top),
+    )
+
+
+def redundant_copy(gap: Gap) -> Claim:
+    top, inside_s = gap.costliest("copy"), _copies_inside_ops_s(gap)
+    if inside_s > gap.with_faults_s("copy"):
+        top = gap.costliest("compute")
+        evidence = f"Ops spend {duration(inside_s)} copying their arguments into the layout they need."
+    else:
+        moved = size(max(gap.extra(lambda name: gap.work[name].total("bytes", "copy")), 0))
+        evidence = f"Copies read and write {moved} more than the baseline's, in {duration(gap.extra_s('copy'))}."
+    return Claim(
+        gap.with_faults_s("copy") + inside_s,
+        evidence + _naming(top),
+        "Keep one layout throughout, and drop the contiguous(), clone() and cat calls that it makes needless.",
+        _line(top),
+    )
+
+
+def unfused_ops(gap: Gap) -> Claim | None:
+    passes, traffic = (
+        {name: work.total(key, "pass", "compute") for name, work in gap.work.items()} for key in ("count", "bytes")
+    )
+    if _multiplies_elementwise(gap) or passes["candidate"] <= passes["baseline"]:
+        return None
+    if traffic["candidate"] < MORE_TRAFFIC * traffic["baseline"]:
+        return None
+    top = gap.costliest("pass")
+    return Claim(
+        gap.with_faults_s("pass") + min(gap.extra_s("compute"), 0),
+        f"{passes['candidate']:.0f} passes over memory move {size(traffic['candidate'])}, where the baseline's "
+        f"{passes['baseline']:.0f} move {size(traffic['baseline'])}.{_naming(top)}",
+        "Use torch's fused op where there is one, or torch.compile, which joins elementwise passes.",
+        _line(top),
+    )
+
+
+def allocation(gap: Gap) -> Claim:
+    used, top = gap.counters["candidate"], gap.costliest(key="new_bytes")
+    reused = gap.study["reused_memory"]
+    return Claim(
+        gap.faults_s + gap.extra_s("scratch"),
+        f"Each call takes {used['minor_faults']:,.0f} page faults and {duration(used['system_s'])} of system time"
+        + (f", and would take {duration(reused['candidate'])} if freed memory were reused." if reused else ".")
+        + (f" {top['op']}{_at(top)} takes {size(top['new_bytes'])} afresh." if top and top["new_bytes"] else ""),
+        "Allocate large buffers once and reuse them (out= or in-place ops), or make them smaller.",
+        _line(top),
+    )
+
+
+def many_small_ops(gap: Gap) -> Claim | None:
+    if not _has_many_ops(gap):
+        return None
+    counts, top = {name: work.total("count") for name, work in gap.work.items()}, gap.costliest("small")
+    return Claim(
+        gap.extra(lambda name: gap.work[name].per_op_s) + min(gap.extra_s("compute", "pass"), 0),
+        f"It runs {counts['candidate']:,.0f} ops a call, against {counts['baseline']:,.0f}, and "
+        f"{gap.candidate.total('count', 'small'):,.0f} of them are too small to repay their overhead.{_naming(top)}",
+        "Replace the loop over rows, channels or taps with one batched op, or use torch.compile.",
+        _line(top),
+    )
+
+
+def python_overhead(gap: Gap) -> Claim:
+    at_stake_s = gap.unexplained_outside_s - gap.foreign_s
+    if not _has_many_ops(gap):
+        at_stake_s += gap.extra(lambda name: gap.work[name].per_op_s)
+    line = gap.samples["candidate"]["interpreter"]["line"] or gap.samples["candidate"]["native"]["line"]
+    return Claim(
+        at_stake_s,
+        f"Python runs for {duration(at_stake_s)} longer between ops" + (f", most of all at {line}." if line else "."),
+        "Move bookkeeping out of forward, turn loops into tensor ops, and compute once what does not change.",
+        line,
+    )
+
+
+def slow_kernel(gap: Gap) -> Claim:
+    fix = "Express the work as one large matrix product or convolution, so that a blocked, vectorised kernel runs it."
+    kinds = ("compute",) if unfused_ops(gap) else ("compute", "pass")
+    in_ops_s = sum(gap.with_faults_s(kind) for kind in kinds) - _copies_inside_ops_s(gap)
+    if gap.foreign_s > max(in_ops_s, 0):
+        line = gap.samples["candidate"]["native"]["line"]
+        evidence = f"Native code outside torch runs for {duration(gap.foreign_s)}" + (f", at {line}." if line else ".")
+        return Claim(gap.foreign_s + in_ops_s, evidence, fix, line)
+    top, times = gap.costliest(*kinds), {name: work.total("time_s", *kinds) for name, work in gap.work.items()}
+    return Claim(in_ops_s + gap.foreign_s, f"The arithmetic takes {against(times)}.{_naming(top)}", fix, _line(top))
+
+
+def _from_trace(cause: str) -> Callable[[Gap], Claim | None]:
+    """Causes that need a device's timeline, or a loader's ranges, come from the rules for any trace."""
+
+    def rule(gap: Gap) -> Claim | None:
+        def at_stake_s(name: str) -> float:
+            trace = gap.traces[name]
+            return sum(f["at_stake_us"] for f in trace["findings"] if f["cause"] == cause) / 1e6 / len(trace["steps"])
+
+        found = next((each for each in gap.traces["candidate"]["findings"] if each["cause"] == cause), None)
+        return found and Claim(gap.extra(at_stake_s), f"In the profiled calls: {found['evidence']}", found["fix"])
+
+    return rule
+
+
+# The more specific first.
+RULES: dict[str, Callable[[Gap], Claim | None]] = {
+    "denormals": denormals,
+    "threading": threading,
+    "gc_pauses": gc_pauses,
+    **{cause: _from_trace(cause) for cause in ("data_loading", "hidden_sync", "transfer")},
+    "repeated_setup": repeated_setup,
+    "slow_backward": slow_backward,
+    "dtype_conversion": dtype_conversion,
+    "redundant_copy": redundant_copy,
+    "unfused_ops": unfused_ops,
+    "allocation": allocation,
+    "launch_bound": _from_trace("launch_bound"),
+    "many_small_ops": many_small_ops,
+    "python_overhead": python_overhead,
+    "slow_kernel": slow_kernel,
+}
+
+
+def claims_on(gap: Gap) -> list[tuple[str, Claim]]:
+    """Largest first. No claim is larger than the gap, which is all that there is to win."""
+    if gap.gap_s <= 0:
+        return []
+    claims = {cause: claim for cause, rule in RULES.items() if (claim := rule(gap))}
+    stakes = {cause: min(claim.at_stake_s, gap.gap_s) for cause, claim in claims.items()}
+    left, ordered = [cause for cause in claims if stakes[cause] >= GAP_SHARE * gap.gap_s], []
+    while left:
+        cause = next(each for each in left if stakes[each] >= SAME_TIME * max(stakes[other] for other in left))
+        left.remove(cause)
+        ordered.append((cause, Claim(stakes[cause], claims[cause].evidence, claims[cause].fix, claims[cause].source)))
+    return ordered
+
+
+def _has_many_ops(gap: Gap) -> bool:
+    ours, theirs = gap.candidate.total("count"), gap.baseline.total("count")
+    return gap.has_census and ours >= max(theirs + MORE_OPS, MORE_OPS_TIMES * theirs)
+
+
+def _multiplies_elementwise(gap: Gap) -> bool:
+    """The baseline's products or convolutions are missing, so the candidate's elementwise ops are its arithmetic."""
+    return gap.candidate.total("flops") < gap.baseline.total("flops") / 2
+
+
+def _copies_inside_ops_s(gap: Gap) -> float:
+    """The trace sees copies that the census takes for part of a compute op."""
+    listed_s = sum(max(gap.extra_s(kind), 0) for kind in ("copy", "cast", "setup", "small", "scratch"))
+    return max(min(gap.traced_s("copy") - listed_s - gap.faults_s, gap.extra_s("compute")), 0)
+
+
+def _naming(row: Row | None) -> str:
+    return f" The costliest is {row['op']}{_at(row)} ({duration(row['time_s'])})." if row else ""
+
+
+def _at(row: Row) -> str:
+    return f" at {row['line']}" if row["line"] else ""
+
+
+def _line(row: Any) -> str | None:
+    return row["line"] if row else None

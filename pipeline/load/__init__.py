@@ -1,0 +1,1 @@
+"""Loads what users bring: their layers, inputs and weights."""

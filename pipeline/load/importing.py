@@ -1,0 +1,122 @@
+"""Imports a user's file as if it were run as a script: its folder comes first, whatever its neighbours are called."""
+
+import ast
+import importlib
+import importlib.machinery
+import importlib.util
+import pkgutil
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from pipeline.errors import BadInput
+from pipeline.load.specs import Code
+
+# layerlab's own packages, whose names users' projects often have too.
+_OURS = ("models", "kernels", "conf")
+_ALIASES = {"nn": "torch.nn", "F": "torch.nn.functional"}
+_files: dict[Path, ModuleType] = {}
+
+
+def resolve(code: Code) -> Any:
+    if code.file is None:
+        first, dot, rest = code.name.partition(".")
+        try:
+            return pkgutil.resolve_name(_ALIASES.get(first, first) + dot + rest)
+        except (ImportError, AttributeError, ValueError) as error:
+            raise BadInput(f"cannot import {code.name}: {error}") from error
+    found: Any = _import_file(code.file)
+    for part in code.name.split("."):
+        if not hasattr(found, part):
+            own = [name for name, value in vars(found).items() if getattr(value, "__module__", "") == found.__name__]
+            raise BadInput(f"{code.file.name} has no {code.name}; it defines {', '.join(own) or 'nothing to call'}")
+        found = getattr(found, part)
+    return found
+
+
+def source_file(code: Code) -> Path | None:
+    """The user's file: the one that is named, or the module in the current folder that an import path leads to."""
+    parts = code.name.split(".")
+    options = [Path(*parts[:depth]).with_suffix(".py") for depth in range(len(parts) - 1, 0, -1)]
+    return code.file or next((option.resolve() for option in options if option.is_file()), None)
+
+
+def local_imports(file: Path) -> list[Path]:
+    """The file, and the neighbours that its import statements reach, directly or not. Nothing is run."""
+    found, roots = [file], [file.parent, _package_root(file)]
+    for source in found:
+        for name, level in _imported_names(source):
+            for root in source.parents[level - 1 : level] if level else roots:
+                for depth in range(1, name.count(".") + 2):
+                    base = root.joinpath(*name.split(".")[:depth])
+                    options = [base.with_name(base.name + ".py"), base / "__init__.py"]
+                    found += [option for option in options if option.is_file() and option not in found]
+    return found
+
+
+def _imported_names(source: Path) -> Iterator[tuple[str, int]]:
+    try:
+        tree = ast.parse(source.read_bytes())
+    except (SyntaxError, ValueError):
+        return  # importing it will say what is wrong
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from ((alias.name, 0) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from ((f"{node.module or ''}.{alias.name}".lstrip("."), node.level) for alias in node.names)
+
+
+def _import_file(file: Path) -> ModuleType:
+    if file not in _files:
+        root = _package_root(file)
+        for folder in dict.fromkeys([file.parent, root]):
+            _put_first(folder)
+        if root != file.parent:  # inside a package, whose relative imports must work
+            _files[file] = importlib.import_module(".".join(file.relative_to(root).with_suffix("").parts))
+        else:
+            _files[file] = _import_script(file)
+    return _files[file]
+
+
+def _import_script(file: Path) -> ModuleType:
+    name = file.stem.replace(".", "_")
+    while name in sys.modules:
+        if getattr(sys.modules[name], "__file__", None) == str(file):  # the other side has imported it
+            return sys.modules[name]
+        name += "_"
+    spec = importlib.util.spec_from_file_location(name, file)
+    assert spec and spec.loader
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _package_root(file: Path) -> Path:
+    return next((folder for folder in file.parents if not (folder / "__init__.py").exists()), file.parent)
+
+
+def _put_first(folder: Path) -> None:
+    """Two versions of one project have neighbours of the same names, and each must get its own."""
+    earlier = {path for file in _files for path in (file.parent, _package_root(file))} - {folder}
+    sys.path.insert(0, str(folder))
+    importlib.invalidate_caches()
+    for name in {name.partition(".")[0] for name in sys.modules} | set(_OURS):
+        home = _home(sys.modules[name]) if name in sys.modules else None
+        if name == "pipeline" or home == folder or not (home in earlier or name in _OURS):
+            continue
+        spec = importlib.machinery.PathFinder.find_spec(name, [str(folder)])
+        if spec and (spec.origin or any((folder / name).rglob("*.py"))):
+            for loaded in [each for each in sys.modules if each.partition(".")[0] == name]:
+                del sys.modules[loaded]
+            if not spec.origin:  # without __init__.py, it would lose to any real package of its name
+                sys.modules[name] = package = ModuleType(name)
+                package.__path__ = [str(folder / name)]
+
+
+def _home(module: ModuleType) -> Path | None:
+    """The folder on the path that a top-level module came from."""
+    known = getattr(module, "__dict__", {})
+    place = next(iter(known.get("__path__") or [known.get("__file__")]), None)
+    return Path(place).parent if isinstance(place, str) else None

@@ -1,0 +1,69 @@
+"""The jobs behind `compare` that check a pair and time it."""
+
+import gc
+import statistics
+import sys
+from typing import Any
+
+import torch
+
+from pipeline.check import layer as layer_check
+from pipeline.errors import LayerlabError
+from pipeline.load.pairs import Pair
+from pipeline.measure import subjects
+from pipeline.measure.calls import Call, Feed
+from pipeline.measure.interleave import interleave
+
+BUDGET_S = 0.8
+
+
+def prepare(request: dict[str, Any]) -> None:
+    """Pays torch's own one-time costs on an unrelated op, so that a first call shows the layer's alone."""
+    sys.path[:0] = [path for path in request["paths"] if path not in sys.path]
+    if request["threads"]:
+        torch.set_num_threads(request["threads"])
+    on_gpu = request["device"] != "cpu" and torch.cuda.is_available()
+    weight = torch.ones(1 << 17, requires_grad=True, device="cuda" if on_gpu else "cpu")
+    weight.tanh().backward(torch.ones_like(weight))
+    gc.collect()  # over what the imports made, which would otherwise fall in a first call
+
+
+def check(request: dict[str, Any]) -> dict[str, Any]:
+    prepare(request)
+    found: dict[str, Any] = {"checks": []}
+    for sizes in request["points"]:
+        pair = Pair(request, sizes)
+        if not found["checks"]:
+            try:
+                found["cold"] = _cold(Call(pair.candidate, Feed(pair)))
+            except LayerlabError:
+                Call(pair.baseline, Feed(pair)).first()  # if the baseline fails too, the input is at fault
+                raise
+            found["environment"] = subjects.describe_runtime(pair.device)
+        found["checks"].append(layer_check.check(pair))
+    return found
+
+
+def time_pair(request: dict[str, Any], process: int) -> dict[str, Any]:
+    """The sides take turns to come first in a process, which is the only time that one is cold."""
+    prepare(request)
+    first = "candidate" if process % 2 else "baseline"
+    found: dict[str, Any] = {"points": []}
+    for sizes in request["points"]:
+        pair = Pair(request, sizes, first)
+        feed = Feed(pair)
+        calls = {name: Call(side, feed) for name, side in pair.sides.items()}
+        if "cold" not in found:
+            found["cold"] = _cold(calls[first])
+        samples = time_calls(pair, calls, BUDGET_S, request["seed"] + process)
+        found["points"].append({"samples": samples, "problem": layer_check.recheck(pair, feed.sets[0])})
+    return found
+
+
+def time_calls(pair: Pair, calls: dict[str, Any], budget_s: float, seed: int = 0) -> dict[str, dict[str, Any]]:
+    return interleave(calls, pair.device.synchronize, budget_s, seed, around=lambda name: calls[name].running())
+
+
+def _cold(call: Call) -> dict[str, Any]:
+    first_call_s, later = call.first(), statistics.median(call.first() for _ in range(3))
+    return {"side": call.side.name, "load_s": call.side.load_s, "first_call_s": first_call_s, "later_call_s": later}

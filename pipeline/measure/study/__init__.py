@@ -1,0 +1,1 @@
+"""Gathers the evidence for why a candidate is slower: counts, samples, traces and experiments."""

@@ -1,0 +1,117 @@
+"""A comparison for the terminal, and the wording that the page shares."""
+
+import html
+import textwrap
+from typing import Any
+
+from pipeline.report.explanation_text import micros, printable
+from pipeline.report.run_text import crowding, hardware
+from pipeline.units import duration, figure, size
+
+WIDTH = 100
+FINDINGS = 2
+PER = {"call": "a call", "shape": "for each new shape", "process": "once"}
+
+
+class Comparison(dict[str, Any]):
+    """The keys of comparison.json. It prints, and shows in a notebook, as its summary."""
+
+    def __repr__(self) -> str:
+        return summary(self)
+
+    def _repr_html_(self) -> str:
+        return f"<pre>{html.escape(summary(self))}</pre>"
+
+
+def sizes_label(sizes: dict[str, int]) -> str:
+    return ", ".join(f"{name}={value}" for name, value in sizes.items())
+
+
+def setting(result: dict[str, Any]) -> str:
+    settings = result["settings"]
+    parts = [settings["inputs"], sizes_label(result["sizes"]), settings["dtype"]]
+    parts += [
+        settings["autocast"] and f"autocast to {settings['autocast']}",
+        settings["evaluation"] and "evaluation mode",
+    ]
+    parts += ["forward only" if settings["forward_only"] else "forward plus backward"]
+    return f"{', '.join(filter(None, parts))}; {hardware(result['environment'])}"
+
+
+def interval(ratio: dict[str, float]) -> str:
+    return f"{figure(ratio['median'])}x ({figure(ratio['low'])} to {figure(ratio['high'])})"
+
+
+def headline(result: dict[str, Any]) -> str:
+    if result["verdict"] == "wrong":
+        return f"WRONG {result['check']['problem']}."
+    text = f"{result['verdict'].upper()}: {interval(result['ratio'])} the baseline's time"
+    return text + (
+        ". The interval is too wide to tell; try a quieter machine." if result["verdict"] == "unclear" else ""
+    )
+
+
+def check_line(check: dict[str, Any]) -> str:
+    passed = [row for row in check["probes"] if row["status"] == "passed"]
+    worst = max((row["worst"]["error"] for row in passed if row["worst"]), default=0)
+    text = f"{len(passed)} probes match the reference (largest relative error {worst:.1e})."
+    return " ".join([*(["UNCHECKED."] * (check["status"] == "unchecked")), *([text] * bool(passed)), *check["notes"]])
+
+
+def crossing_line(sweep: dict[str, Any]) -> str:
+    between = [f"between {sizes_label(a)} and {sizes_label(b)}" for a, b in sweep["crossings"]]
+    return f"The two cross {', and '.join(between)}." if between else "The two do not clearly cross at these sizes."
+
+
+def warnings(result: dict[str, Any]) -> list[str]:
+    if result["verdict"] == "wrong":
+        return []
+    wall_s = sum(side["median"] for side in result["time_s"].values())
+    found = crowding(
+        "one call of each side",
+        {"core_wait_s": sum(c["core_wait_s"] or 0 for c in result["counters"].values())},
+        wall_s,
+    )
+    limit = result["settings"]["max_ratio"]
+    if limit and not result["over_limit"] and result["ratio"]["high"] > limit:
+        found.append(f"the limit of {limit:g} lies inside the interval, so it was not enforced")
+    return found
+
+
+def summary(result: dict[str, Any]) -> str:
+    lines = _wrap(f"{result['candidate']} against {result['baseline']}") + _wrap(setting(result))
+    lines += ["", *_wrap(headline(result))]
+    if result["verdict"] != "wrong":
+        for name, time in result["time_s"].items():
+            lines.append(
+                f"  {name:<10}{duration(time['median']):>9} a call, {size(result['peak_bytes'][name]):>9} at peak"
+            )
+        lines += _wrap(f"Check: {check_line(result['check'])}", "  ")
+        lines += [line for warning in warnings(result) for line in _wrap(f"Warning: {warning}.", "  ")]
+        lines += _sweep(result["sweep"]) + _findings(result)
+    return "\n".join(map(printable, lines))
+
+
+def _sweep(sweep: dict[str, Any] | None) -> list[str]:
+    if not sweep:
+        return []
+    rows = [
+        f"  {sizes_label(each['sizes']):<10}{each['verdict']:<9}{interval(each['ratio'])}" for each in sweep["points"]
+    ]
+    return ["", *rows, f"{crossing_line(sweep)} The verdict is for the worst size."]
+
+
+def _findings(result: dict[str, Any]) -> list[str]:
+    lines = []
+    for finding in result["findings"][:FINDINGS]:
+        lines += ["", f"{finding['cause']}: {micros(finding['at_stake_us'])} at stake {PER[finding['per']]}"]
+        lines += _wrap(finding["evidence"], "  ") + _wrap(f"Fix: {finding['fix']}", "  ")
+    if rest := result["findings"][FINDINGS:]:
+        lines += ["", f"Also, in the report: {', '.join(finding['cause'] for finding in rest)}."]
+    if result["verdict"] == "slower" and not any(finding["per"] == "call" for finding in result["findings"]):
+        lines += ["", "No one cause explains a fifth of the gap. The report splits it by owner, phase and op."]
+    return lines
+
+
+def _wrap(text: str, indent: str = "") -> list[str]:
+    return textwrap.wrap(text, WIDTH, initial_indent=indent, subsequent_indent=indent, break_on_hyphens=False)
