@@ -33,8 +33,7 @@ class Workspace(nn.Linear):
 
 class NumpyWorkspace(nn.Linear):
     def forward(self, x):
-        np.empty(40_000_000, np.uint8)[::4096] = 1
-        bytearray(40_000_000)
+        np.frombuffer(bytearray(40_000_000))
         return super().forward(x)
 
 
@@ -208,8 +207,3 @@ class Pooled(nn.Linear):
     def forward(self, x):
         with ThreadPoolExecutor(4) as pool:
             return torch.cat(list(pool.map(super().forward, x.chunk(4))))
-
-
-class Subnormal(nn.Linear):
-    def forward(self, x):
-        return super().forward(x) + F.linear(x.detach() * 1e-40, self.weight.detach())

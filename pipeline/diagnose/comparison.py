@@ -1,5 +1,6 @@
 """Turns the evidence on two sides into findings, a split of the gap, and each side's place under the ceilings."""
 
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
@@ -14,10 +15,12 @@ def findings(
 ) -> list[dict[str, Any]]:
     """Costs of every call come first, then of every shape, then of every process."""
     every_call = claims_on(Gap(study, point["counters"], traces)) if point["verdict"] == "slower" else []
-    found = [(cause, claim, "call") for cause, claim in every_call]
+    gap_s = point["time_s"]["candidate"]["median"] - point["time_s"]["baseline"]["median"]
+    # No more can be won than the gap, whatever the one process that studied it saw.
+    found = [(cause, replace(claim, at_stake_s=min(claim.at_stake_s, gap_s)), "call") for cause, claim in every_call]
     if "repeated_setup" not in dict(every_call) and (claim := first_calls.new_shape(study["new_shapes"])):
         found.append(("repeated_setup", claim, "shape"))
-    if claim := first_calls.cold_start(cold):
+    if claim := first_calls.cold_start(cold, study["reloads"]):
         found.append(("cold_start", claim, "process"))
     return [
         {

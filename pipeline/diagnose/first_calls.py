@@ -5,18 +5,19 @@ from typing import Any
 from pipeline.diagnose.gap_rules import Claim
 from pipeline.units import duration
 
-LEAST_S = 0.010  # loading the code of a torch op for the first time takes less
-CALLS = 5  # worth of later calls
+LEAST_S = 0.008
+TORCH_S = 0.050  # torch's own first use of a few dozen ops takes less
+CALLS = 3  # worth of later calls
 TIMES_BASELINE = 2.5
 SURE_S = 0.5  # no noise is this large, so one sample will do: a build is cached on disk for later processes
 
 
-def cold_start(samples: list[dict[str, Any]]) -> Claim | None:
+def cold_start(samples: list[dict[str, Any]], reloads: list[dict[str, Any]]) -> Claim | None:
     """Each sample is a side's start in a fresh process, the very first one first."""
     ours, theirs = ([each for each in samples if each["side"] == side] for side in ("candidate", "baseline"))
     usual, least = min(map(_excess_s, theirs)), min(ours, key=_excess_s)
     cold = ours[0] if _excess_s(ours[0]) - max(map(_excess_s, theirs)) > SURE_S else least
-    if not _stands_out(cold, usual):
+    if not _stands_out(cold, usual) or (_excess_s(cold) - usual < TORCH_S and not _all_stand_out(reloads)):
         return None
     return Claim(
         _excess_s(cold) - usual,
@@ -28,7 +29,7 @@ def cold_start(samples: list[dict[str, Any]]) -> Claim | None:
 
 
 def new_shape(samples: list[dict[str, Any]]) -> Claim | None:
-    if not samples or not all(_stands_out(each["candidate"], _excess_s(each["baseline"])) for each in samples):
+    if not _all_stand_out(samples):
         return None
     least = min(samples, key=lambda each: _excess_s(each["candidate"]))
     return Claim(
@@ -38,6 +39,10 @@ def new_shape(samples: list[dict[str, Any]]) -> Claim | None:
         f"{duration(least['candidate']['later_call_s'])}.",
         "Keep the batch size out of what is compiled or cached (dynamic=True), or pad to a few sizes.",
     )
+
+
+def _all_stand_out(pairs: list[dict[str, Any]]) -> bool:
+    return bool(pairs) and all(_stands_out(each["candidate"], _excess_s(each["baseline"])) for each in pairs)
 
 
 def _excess_s(sample: dict[str, Any]) -> float:

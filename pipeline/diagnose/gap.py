@@ -34,16 +34,21 @@ class Gap:
     def __init__(self, study: dict[str, Any], counters: dict[str, dict[str, float]], traces: dict[str, Any]) -> None:
         """`counters` are each side's for one call, from the timed processes. `traces` are their explanations."""
         self.study, self.counters, self.traces = study, counters, traces
-        self.step_s: dict[str, float] = study["natural"]["whole"]
+        self.calm: dict[str, Any] = study["reused_memory"] or study["natural"]
         self.samples = {name: study["sides"][name]["samples"] for name in SIDES}
         self.has_census = all(study["sides"][name]["census"] for name in SIDES)
-        self._calm_s = study["reused_memory"] or self.step_s
+        self._calm_s = self.calm["call_s"]
         self.work = {name: self._work(name) if self.has_census else self._work_from_trace(name) for name in SIDES}
         self.candidate, self.baseline = self.work["candidate"], self.work["baseline"]
 
     @cached_property
     def gap_s(self) -> float:
-        return difference(self.step_s)
+        """The process that was studied may have been spared faults, or rare collections, that the timed ones had."""
+        return max(difference(self._calm_s), 0) + self.faults_s + self.gc_s - difference(self.calm["gc_s"])
+
+    @cached_property
+    def gc_s(self) -> float:
+        return max(difference(self.calm["gc_s"]), self.extra(lambda name: self.counters[name]["gc_s"]))
 
     def extra(self, read: Callable[[str], float]) -> float:
         return read("candidate") - read("baseline")
@@ -63,17 +68,22 @@ class Gap:
         if self.extra(lambda name: self.counters[name]["minor_faults"]) < 8:
             return 0.0
         system_s = max(self.extra(lambda name: self.counters[name]["system_s"]), 0)
-        return min(max(self.gap_s - difference(self._calm_s), system_s / self.study["threads"]), system_s)
+        saved_s = difference(self.study["natural"]["call_s"]) - difference(self._calm_s)
+        return min(max(saved_s, system_s / self.study["threads"]), system_s)
 
     def with_faults_s(self, kind: str) -> float:
-        """The kind's extra time, and its share of the page faults: its temporaries go when it goes."""
+        return self.extra_s(kind) + self.faults_for_s(lambda each, row: each == kind and not row["scratch_bytes"])
 
-        def new_bytes(name: str, *kinds: str) -> float:
-            rows = [row for each in kinds or self.work[name].rows for row in self.work[name].rows.get(each, [])]
-            return sum(row["new_bytes"] for row in rows if not (kinds and row["scratch_bytes"]))
+    def faults_for_s(self, chosen: Callable[[str, Row], bool]) -> float:
+        """The share of the page faults that falls on some ops' own temporaries, which go when those ops go."""
 
-        own, everything = self.extra(lambda name: new_bytes(name, kind)), self.extra(new_bytes)
-        return self.extra_s(kind) + (self.faults_s * min(own / everything, 1) if own > 0 and everything > 0 else 0)
+        def new_bytes(name: str) -> float:
+            by_kind = self.work[name].rows.items()
+            return sum(row["new_bytes"] for kind, rows in by_kind for row in rows if chosen(kind, row))
+
+        own = self.extra(new_bytes)
+        everything = self.extra(lambda name: self.work[name].total("new_bytes"))
+        return self.faults_s * min(own / everything, 1) if own > 0 and everything > 0 else 0
 
     @cached_property
     def foreign_s(self) -> float:
@@ -84,7 +94,7 @@ class Gap:
 
     @cached_property
     def unexplained_outside_s(self) -> float:
-        claimed = [self.sampled_s("setup"), self.sampled_s("threads"), self.extra(lambda n: self.counters[n]["gc_s"])]
+        claimed = [self.sampled_s("setup"), self.sampled_s("threads"), difference(self.calm["gc_s"])]
         return self.extra(lambda name: self.work[name].outside_s) - sum(max(each, 0) for each in claimed)
 
     def costliest(self, *kinds: str, key: str = "time_s", phase: str | None = None) -> Row | None:

@@ -1,7 +1,7 @@
 """Why a candidate is slower on every call. One rule a cause; each says how much of the gap it claims."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pipeline.diagnose.gap import Gap, Row, against, difference
@@ -12,6 +12,7 @@ SAME_TIME = 0.8  # a more specific cause goes first if it claims this much of an
 EXPERIMENT_SHARE = 0.5  # of the gap, for a cause that rests on one noisy re-timing
 MORE_OPS, MORE_OPS_TIMES = 12, 2
 MORE_TRAFFIC = 1.5
+FORWARD_PAR = 1.6
 
 
 @dataclass(frozen=True)
@@ -20,19 +21,21 @@ class Claim:
     evidence: str
     fix: str
     source: str | None = None
+    is_general: bool = False  # it then yields to every cause that claims the same time
 
 
 def denormals(gap: Gap) -> Claim | None:
-    plain, flushed, census = gap.study["one_thread"], gap.study["flushed"], gap.study["sides"]["candidate"]["census"]
-    if not plain or not (where := census and census["subnormal_at"]) or difference(plain) <= 0:
+    plain, flushed = gap.study["one_thread"], gap.study["flushed"]
+    if not flushed or plain["ratio"] <= 1:
         return None
-    share = min(1 - difference(flushed) / difference(plain), 1)
+    share = min(1 - (flushed["ratio"] - 1) / (plain["ratio"] - 1), 1)
     if share < EXPERIMENT_SHARE:
         return None
+    where = gap.study["sides"]["candidate"]["census"]["subnormal_at"]
     return Claim(
         share * gap.gap_s,
         f"Subnormal numbers pass through {where}. On one thread, flushing them to zero takes the call from "
-        f"{duration(plain['candidate'])} to {duration(flushed['candidate'])}.",
+        f"{duration(plain['call_s']['candidate'])} to {duration(flushed['call_s']['candidate'])}.",
         "Rescale or clamp so that values stay above 1e-38, or call torch.set_flush_denormal(True).",
         where.partition(" at ")[2] or None,
     )
@@ -49,19 +52,19 @@ def threading(gap: Gap) -> Claim | None:
         )
     own = gap.study["sides"]["candidate"]["threads"]
     sets_threads = own != gap.study["threads"] or samples["sets_threads_at"]
-    # The ratio must close too: on a busy machine, every time can shrink together.
-    if not alone or (gap.study["threads"] == 1 and not sets_threads):
+    if not alone or gap.calm["ratio"] <= 1 or (gap.study["threads"] == 1 and not sets_threads):
         return None
-    calm = gap.study["reused_memory"] or gap.step_s
-    left = max(difference(alone), 0) / alone["baseline"] / (gap.gap_s / gap.step_s["baseline"])
-    at_stake_s = difference(calm) - max(difference(alone), 0)
-    if at_stake_s < EXPERIMENT_SHARE * gap.gap_s or left > (0.5 if sets_threads else 0.25):
+    # Extra serial work also has a lower ratio on one thread, where the baseline is slower, but the same gap.
+    ratio_left = max(alone["ratio"] - 1, 0) / (gap.calm["ratio"] - 1)
+    gap_left = ratio_left * alone["call_s"]["baseline"] / gap.calm["call_s"]["baseline"]
+    at_stake_s = (1 - (ratio_left if sets_threads else max(gap_left, ratio_left))) * difference(gap.calm["call_s"])
+    if at_stake_s < (EXPERIMENT_SHARE if sets_threads else SAME_TIME) * gap.gap_s:
         return None
     cause = "It sets torch's thread count itself" if sets_threads else "It gains less from more threads"
     return Claim(
         at_stake_s,
-        f"{cause}: with both sides on one thread it takes {against(alone)}, "
-        f"but on {gap.study['threads']}, {against(calm)}.",
+        f"{cause}: with both sides on one thread it takes {against(alone['call_s'])}, "
+        f"but on {gap.study['threads']}, {against(gap.calm['call_s'])}.",
         "Leave torch.set_num_threads to the program, and spread the layer's work over torch's threads.",
         samples["sets_threads_at"],
     )
@@ -70,7 +73,7 @@ def threading(gap: Gap) -> Claim | None:
 def gc_pauses(gap: Gap) -> Claim:
     counters = gap.counters["candidate"]
     return Claim(
-        gap.extra(lambda name: gap.counters[name]["gc_s"]),
+        gap.gc_s,
         f"Python's garbage collector runs {counters['gc_pauses']:.2g} times a call, for {duration(counters['gc_s'])}.",
         "Drop calls of gc.collect(), and make fewer container objects and cycles in the layer.",
         gap.samples["candidate"]["native"]["line"] or gap.samples["candidate"]["interpreter"]["line"],
@@ -104,18 +107,28 @@ def dtype_conversion(gap: Gap) -> Claim:
 
 
 def slow_backward(gap: Gap) -> Claim | None:
-    forward = gap.study["natural"]["forward"]
-    backward = {name: gap.step_s[name] - forward[name] for name in forward}
-    share = difference(backward) / gap.gap_s
-    # Autograd's backward costs a few times its forward, so a slow forward is no case of this.
-    if share < (0.75 if forward["candidate"] <= 1.3 * forward["baseline"] else 0.9):
+    backward, whole = gap.calm["backward_s"], gap.calm["call_s"]
+    forward = {name: whole[name] - backward[name] for name in whole}
+    if difference(whole) <= 0:
+        return None
+    # Autograd's backward costs a few times its forward, so beside a slow forward it is a symptom, not a cause.
+    is_alone = forward["candidate"] <= FORWARD_PAR * forward["baseline"] or difference(forward) <= 0.05 * difference(
+        whole
+    )
+    share = difference(backward) / difference(whole)
+    if share < (0.75 if is_alone else 0.9):
         return None
     top = gap.costliest(phase="backward")
     return Claim(
-        min(share, 1) * gap.gap_s,
+        min(share, 1)
+        * (
+            difference(whole)
+            + is_alone * gap.faults_for_s(lambda _, row: row["phase"] == "backward" and not row["scratch_bytes"])
+        ),
         f"The backward pass takes {against(backward)}, and the forward pass {against(forward)}.{_naming(top)}",
         "Write the gradient as products or convolutions (torch.nn.grad has those), not as scatters or loops.",
         _line(top),
+        is_general=not is_alone,
     )
 
 
@@ -159,7 +172,11 @@ def allocation(gap: Gap) -> Claim:
     return Claim(
         gap.faults_s + gap.extra_s("scratch"),
         f"Each call takes {used['minor_faults']:,.0f} page faults and {duration(used['system_s'])} of system time"
-        + (f", and would take {duration(reused['candidate'])} if freed memory were reused." if reused else ".")
+        + (
+            f", and would take {duration(reused['call_s']['candidate'])} if freed memory were reused."
+            if reused
+            else "."
+        )
         + (f" {top['op']}{_at(top)} takes {size(top['new_bytes'])} afresh." if top and top["new_bytes"] else ""),
         "Allocate large buffers once and reuse them (out= or in-place ops), or make them smaller.",
         _line(top),
@@ -179,10 +196,12 @@ def many_small_ops(gap: Gap) -> Claim | None:
     )
 
 
-def python_overhead(gap: Gap) -> Claim:
+def python_overhead(gap: Gap) -> Claim | None:
     at_stake_s = gap.unexplained_outside_s - gap.foreign_s
     if not _has_many_ops(gap):
         at_stake_s += gap.extra(lambda name: gap.work[name].per_op_s)
+    elif at_stake_s < EXPERIMENT_SHARE * gap.gap_s:  # among hundreds of ops, some pauses are long by chance
+        return None
     line = gap.samples["candidate"]["interpreter"]["line"] or gap.samples["candidate"]["native"]["line"]
     return Claim(
         at_stake_s,
@@ -196,6 +215,8 @@ def slow_kernel(gap: Gap) -> Claim:
     fix = "Express the work as one large matrix product or convolution, so that a blocked, vectorised kernel runs it."
     kinds = ("compute",) if unfused_ops(gap) else ("compute", "pass")
     in_ops_s = sum(gap.with_faults_s(kind) for kind in kinds) - _copies_inside_ops_s(gap)
+    if _multiplies_elementwise(gap):  # a broadcast product's huge temporaries go when it becomes a matrix product
+        in_ops_s += gap.faults_for_s(lambda kind, row: kind == "pass" and row["scratch_bytes"])
     if gap.foreign_s > max(in_ops_s, 0):
         line = gap.samples["candidate"]["native"]["line"]
         evidence = f"Native code outside torch runs for {duration(gap.foreign_s)}" + (f", at {line}." if line else ".")
@@ -244,10 +265,11 @@ def claims_on(gap: Gap) -> list[tuple[str, Claim]]:
     claims = {cause: claim for cause, rule in RULES.items() if (claim := rule(gap))}
     stakes = {cause: min(claim.at_stake_s, gap.gap_s) for cause, claim in claims.items()}
     left, ordered = [cause for cause in claims if stakes[cause] >= GAP_SHARE * gap.gap_s], []
+    left.sort(key=lambda cause: claims[cause].is_general)
     while left:
         cause = next(each for each in left if stakes[each] >= SAME_TIME * max(stakes[other] for other in left))
         left.remove(cause)
-        ordered.append((cause, Claim(stakes[cause], claims[cause].evidence, claims[cause].fix, claims[cause].source)))
+        ordered.append((cause, replace(claims[cause], at_stake_s=stakes[cause])))
     return ordered
 
 

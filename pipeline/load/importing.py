@@ -1,6 +1,7 @@
 """Imports a user's file as if it were run as a script: its folder comes first, whatever its neighbours are called."""
 
 import ast
+import functools
 import importlib
 import importlib.machinery
 import importlib.util
@@ -8,7 +9,7 @@ import pkgutil
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 from pipeline.errors import BadInput
@@ -34,6 +35,19 @@ def resolve(code: Code) -> Any:
             raise BadInput(f"{code.file.name} has no {code.name}; it defines {', '.join(own) or 'nothing to call'}")
         found = getattr(found, part)
     return found
+
+
+@functools.cache
+def compiled(file: Path) -> CodeType:
+    """Kept apart from running the file, so that a comparison need not charge Python's parser to the layer."""
+    return compile(file.read_bytes(), str(file), "exec", dont_inherit=True)
+
+
+def forget_files() -> None:
+    """The next `resolve` of a user's file runs it again."""
+    for module in _files.values():
+        sys.modules.pop(module.__name__, None)
+    _files.clear()
 
 
 def source_file(code: Code) -> Path | None:
@@ -87,9 +101,9 @@ def _import_script(file: Path) -> ModuleType:
             return sys.modules[name]
         name += "_"
     spec = importlib.util.spec_from_file_location(name, file)
-    assert spec and spec.loader
+    assert spec
     sys.modules[name] = module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    exec(compiled(file), vars(module))
     return module
 
 
@@ -102,7 +116,7 @@ def _put_first(folder: Path) -> None:
     earlier = {path for file in _files for path in (file.parent, _package_root(file))} - {folder}
     sys.path.insert(0, str(folder))
     importlib.invalidate_caches()
-    for name in {name.partition(".")[0] for name in sys.modules} | set(_OURS):
+    for name in {*_OURS, *(name.partition(".")[0] for name in sys.modules if earlier)}:
         home = _home(sys.modules[name]) if name in sys.modules else None
         if name == "pipeline" or home == folder or not (home in earlier or name in _OURS):
             continue

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from pipeline.errors import BadInput
-from pipeline.load import inputs, layers, weights
+from pipeline.load import importing, inputs, layers, specs, weights
 from pipeline.measure import devices
 from pipeline.measure.watchdog import watching
 
@@ -70,6 +70,9 @@ class Pair:
 
     def _load(self, name: str) -> Side:
         torch.set_num_threads(self.threads)
+        if "spec" in self.request[name] and (file := specs.parse_code(self.request[name]["spec"]).file):
+            with watching(f"reading {file.name}", BadInput):
+                importing.compiled(file)
         start = time.perf_counter()
         side = Side(name, self.fresh(name), time.perf_counter() - start, torch.get_num_threads())
         torch.set_num_threads(self.threads)
@@ -83,6 +86,8 @@ class Pair:
                 )
 
     def _translation(self) -> weights.Translate:
+        if self.request.get("timing_only"):  # the harness's own benchmark times layers that differ
+            return lambda state: {}
         if not self.request["mapping"]:
             return weights.translation(weights.match(self.candidate.layer.module, self.baseline.layer.module, _REMEDY))
         with watching("loading the mapping", BadInput):

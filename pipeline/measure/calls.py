@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import statistics
 import time
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from pipeline.errors import BadInput, RunFailed
 from pipeline.load.pairs import Pair, Side
+from pipeline.measure.counters import Usage
 from pipeline.measure.marks import Mark, no_range
 from pipeline.measure.watchdog import watching
 
@@ -81,9 +83,12 @@ class Call:
         with self._grad_mode(), self.pair.autocast():
             return self.side.layer.call(*args, **kwargs)
 
-    def first(self) -> float:
-        """Times one call, without the making of its output gradients."""
-        with self.running("first call"):
+    def cold(self) -> dict[str, float]:
+        return {"first_call_s": self.once(), "later_call_s": statistics.median(self.once() for _ in range(3))}
+
+    def once(self) -> float:
+        """Times one call, without the making of its output gradients, or a collection that happens to fall in it."""
+        with self.running("first call"), Usage() as usage:
             self.pair.device.synchronize()
             start = time.perf_counter()
             output = self.forward(0)
@@ -96,7 +101,7 @@ class Call:
                 self._backward(output, 0)
                 self.pair.device.synchronize()
                 spent += time.perf_counter() - start
-        return spent
+        return max(spent - usage.totals["gc_s"], 0)
 
     @contextlib.contextmanager
     def running(self, activity: str = "timed calls") -> Iterator[None]:

@@ -1,7 +1,6 @@
 """The jobs behind `compare` that check a pair and time it."""
 
 import gc
-import statistics
 import sys
 from typing import Any
 
@@ -37,7 +36,7 @@ def check(request: dict[str, Any]) -> dict[str, Any]:
             try:
                 found["cold"] = _cold(Call(pair.candidate, Feed(pair)))
             except LayerlabError:
-                Call(pair.baseline, Feed(pair)).first()  # if the baseline fails too, the input is at fault
+                Call(pair.baseline, Feed(pair)).once()  # if the baseline fails too, the input is at fault
                 raise
             found["environment"] = subjects.describe_runtime(pair.device)
         found["checks"].append(layer_check.check(pair))
@@ -55,15 +54,15 @@ def time_pair(request: dict[str, Any], process: int) -> dict[str, Any]:
         calls = {name: Call(side, feed) for name, side in pair.sides.items()}
         if "cold" not in found:
             found["cold"] = _cold(calls[first])
-        samples = time_calls(pair, calls, BUDGET_S, request["seed"] + process)
-        found["points"].append({"samples": samples, "problem": layer_check.recheck(pair, feed.sets[0])})
+        samples = time_calls(pair, calls, request["seed"] + process)
+        problem = None if request.get("timing_only") else layer_check.recheck(pair, feed.sets[0])
+        found["points"].append({"samples": samples, "problem": problem})
     return found
 
 
-def time_calls(pair: Pair, calls: dict[str, Any], budget_s: float, seed: int = 0) -> dict[str, dict[str, Any]]:
-    return interleave(calls, pair.device.synchronize, budget_s, seed, around=lambda name: calls[name].running())
+def time_calls(pair: Pair, calls: dict[str, Call], seed: int) -> dict[str, dict[str, Any]]:
+    return interleave(calls, pair.device.synchronize, BUDGET_S, seed, around=lambda name: calls[name].running())
 
 
 def _cold(call: Call) -> dict[str, Any]:
-    first_call_s, later = call.first(), statistics.median(call.first() for _ in range(3))
-    return {"side": call.side.name, "load_s": call.side.load_s, "first_call_s": first_call_s, "later_call_s": later}
+    return {"side": call.side.name, "load_s": call.side.load_s, **call.cold()}

@@ -30,15 +30,15 @@ def test_right_model_passes(variant):
             lambda net: net.conv2.weight.register_hook(lambda grad: grad * 1.001),
             "gradient of conv2.weight is off by 0.001",
         ),
-        (lambda net: net.conv1.bias.register_hook(lambda grad: grad * torch.nan), "gradient of conv1.bias is missing"),
+        (lambda net: net.conv1.bias.register_hook(lambda grad: grad * torch.nan), "gradient of conv1.bias holds NaN"),
         (
             lambda net: net.conv1.register_forward_pre_hook(lambda _, x: x[0].detach()),
             "gradient of the input is missing",
         ),
-        (lambda net: net.dense3.register_forward_hook(lambda _, x, y: y * 0), "the output is off by 1 "),
+        (lambda net: net.dense3.register_forward_hook(lambda _, x, y: y * 0), "the output is all zeros"),
         (
             lambda net: net.dense3.register_forward_hook(lambda _, x, y: y[:1]),
-            "the output is missing, has the wrong shape",
+            "the output has shape [1, 10], expected [4, 10]",
         ),
     ],
 )

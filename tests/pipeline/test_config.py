@@ -11,7 +11,8 @@ OPTIONS = [(file.parent.name, file.stem) for file in sorted(Path(conf.__file__).
 
 @pytest.mark.parametrize(("group", "option"), OPTIONS)
 def test_every_option_composes(group, option):
-    assert compose([f"{group}={option}"])[group]["name"] == option
+    needed = ["net.build._target_=mine.py:Net"] if (group, option) == ("net", "own") else []
+    assert compose([f"{group}={option}", *needed])[group]["name"] == option
 
 
 @pytest.mark.parametrize(
@@ -20,7 +21,7 @@ def test_every_option_composes(group, option):
         ("modle=custom", "unknown config key modle; did you mean model?"),
         ("+modle=custom", "unknown config key modle"),
         ("+train.step=3", "unknown config key train.step"),
-        ("model=custm", "unknown option model=custm; choose from builtin, compiled, custom, naive"),
+        ("model=custm", "unknown option model=custm; choose from builtin, compiled, custom, naive, own"),
         ("train.steps=abc", "train.steps='abc': should be a valid integer"),
         ("train.steps=true", "train.steps=True"),
         ("train.lr=nan", "train.lr=nan"),

@@ -16,6 +16,10 @@ import yaml
 ROOT = Path(__file__).parents[2]
 MODELS = ["builtin", "compiled", "custom", "naive"]
 TIMED = {*(f"run_torch@{m}-mnist" for m in MODELS[:2]), *(f"run_kernels@{m}-mnist" for m in MODELS[2:]), "speed@mnist"}
+OWN = "run_own@model0-mnist"
+MINE = (
+    "import torch\nimport helper\nclass Dense(torch.nn.Linear):\n    def forward(self, x): return helper.dense(self, x)"
+)
 
 
 def dvc(project, *arguments, **variables):
@@ -45,11 +49,14 @@ def project(tmp_path_factory):
     for name in (".dvc/config", ".dvc/.gitignore", ".dvcignore", ".gitignore", "dvc.yaml"):
         shutil.copy(ROOT / name, copy / name)
     tiny = {"inputs": ["mnist"], "overrides": "train.steps=3 input.batch=8 data.max_eval=16 profiler.steps=2"}
+    tiny["own"] = [{"name": "mine", "old": "torch.nn.Linear", "new": "mine.py:Dense"}]
+    (copy / "mine.py").write_text(MINE)
+    (copy / "helper.py").write_text("def dense(layer, x): return x @ layer.weight.T + layer.bias")
     (copy / "params.yaml").write_text(yaml.safe_dump(yaml.safe_load((ROOT / "params.yaml").read_text()) | tiny))
     subprocess.run(["git", "init", "-q"], cwd=copy, check=True)
     with pytest.MonkeyPatch.context() as patch:
         patch.delenv("MLFLOW_TRACKING_URI", raising=False)
-        assert stages_run(dvc(copy, "repro")) == TIMED | {"data@mnist", "report"}
+        assert stages_run(dvc(copy, "repro")) == TIMED | {OWN, "data@mnist", "report"}
     return copy
 
 
@@ -60,17 +67,17 @@ def test_report_and_metrics(project):
     assert str(project) not in page
     assert "forward_backward_speedup" in dvc(project, "metrics", "show")
     speed = json.loads((project / "results/speeds/mnist/speed.json").read_text())
-    assert (len(speed["samples"]), len(speed["speeds"])) == (5, 8)
+    assert (len(speed["samples"]), len(speed["speeds"])) == (5, 10)
 
 
 def test_second_repro_measures_and_logs_nothing(project):
     assert stages_run(dvc(project, "repro")) == set()
-    assert logged(project / "mlflow.db") == [f"lenet-{name}-mnist" for name in [*MODELS, "speed"]]
+    assert logged(project / "mlflow.db") == [f"lenet-{name}-mnist" for name in sorted([*MODELS, "mine", "speed"])]
 
 
 def test_tracking_uri_is_honoured(project, tmp_path):
     dvc(project, "repro", MLFLOW_TRACKING_URI=f"sqlite:///{tmp_path}/other.db")
-    assert len(logged(tmp_path / "other.db")) == 5
+    assert len(logged(tmp_path / "other.db")) == 6
 
 
 @pytest.mark.parametrize(
@@ -88,6 +95,17 @@ def test_an_edit_reruns_what_uses_it(project, file, stale):
         assert stages_run(dvc(project, "repro", "--dry")) == stale
     finally:
         (project / file).write_bytes(original)
+
+
+def test_editing_what_a_users_file_imports_reruns_its_stages(project):
+    original = (project / "helper.py").read_text()
+    (project / "helper.py").write_text(original + "\n")
+    try:
+        dvc(project, "repro", "fingerprint")
+        assert stages_run(dvc(project, "repro", "--dry")) == {OWN, "speed@mnist"}
+    finally:
+        (project / "helper.py").write_text(original)
+        dvc(project, "repro", "fingerprint")
 
 
 def test_another_machine_measures_again(project):

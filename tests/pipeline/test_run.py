@@ -115,3 +115,24 @@ def test_cuda(run, sync):
     _, result = run("device=cuda", f"sync={sync}", *TINY, *QUICK[:2])
     assert (result["device"]["type"], result["ledger_us"]["kernel"] > 0) == ("cuda", True)
     assert result["train"]["counters"]["peak_gpu_bytes"] > 0
+
+
+def test_own_layer_in_own_network(run, tmp_path):
+    (tmp_path / "models").mkdir()
+    (tmp_path / "models/widths.py").write_text("PIXELS = 784")
+    (tmp_path / "mine.py").write_text(
+        """
+from torch import nn
+from models.widths import PIXELS
+class Dense(nn.Linear): pass
+class Net(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.used, self.spare = nn.Linear(PIXELS, width), nn.Linear(1, 1)
+    def forward(self, x): return self.used(x.flatten(1))
+"""
+    )
+    net = ["net=own", "net.build._target_=mine.py:Net", "+net.build.width=10"]
+    done, result = run(*net, "model=own", "model.old=torch.nn.Linear", "model.new=mine.py:Dense", *TINY, *QUICK)
+    assert result["conversion"]["never_called"] == {"train": ["spare"], "eval": ["spare"]}
+    assert "never called at spare" in done.stdout

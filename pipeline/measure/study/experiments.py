@@ -2,38 +2,60 @@
 
 import ctypes
 import statistics
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 
 from pipeline.errors import LayerlabError
+from pipeline.load import importing
 from pipeline.load.pairs import Pair
 from pipeline.measure.calls import Call, Feed
-from pipeline.measure.duel import time_calls
 from pipeline.measure.interleave import interleave
-from pipeline.measure.statistics import call_s
+from pipeline.measure.statistics import call_s, ratio_of
 
 BUDGET_S = 0.35
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
-def retime(pair: Pair, calls: dict[str, Call]) -> dict[str, float]:
-    return {name: call_s(side) for name, side in time_calls(pair, calls, BUDGET_S).items()}
+def retime(pair: Pair, calls: dict[str, Call]) -> dict[str, Any]:
+    """By side: `call_s`, the `backward_s` and `gc_s` in it, and the paired `ratio` of the two."""
+    clocks = {name: _PhaseClock(pair) for name in calls}
+    sides = {name: partial(call, clocks[name]) for name, call in calls.items()}
+    timed = interleave(sides, pair.device.synchronize, BUDGET_S, 0, around=lambda name: calls[name].running())
+    whole = {name: call_s(side) for name, side in timed.items()}
+    return {
+        "call_s": whole,
+        "backward_s": {name: whole[name] * clocks[name].backward_share() for name in calls},
+        "gc_s": {name: side["counters"]["gc_s"] / side["calls"] / len(side["call_s"]) for name, side in timed.items()},
+        "ratio": ratio_of(timed["candidate"], timed["baseline"]),
+    }
 
 
-def by_phase(pair: Pair, calls: dict[str, Call]) -> dict[str, dict[str, float]]:
-    """Whole calls and their forward halves, interleaved together."""
-    sides = {f"whole {name}": call for name, call in calls.items()}
-    timed = interleave(
-        {**sides, **{f"forward {name}": call.forward for name, call in calls.items()}},
-        pair.device.synchronize,
-        2 * BUDGET_S,
-        seed=0,
-        around=lambda key: calls[key.split()[1]].running(),
-    )
-    return {part: {name: call_s(timed[f"{part} {name}"]) for name in calls} for part in ("whole", "forward")}
+class _PhaseClock:
+    """Stands in for a profiler's ranges, and times them."""
+
+    def __init__(self, pair: Pair) -> None:
+        self._synchronize = pair.device.synchronize
+        self._times: dict[str, list[float]] = {"phase::forward": [], "phase::backward": []}
+
+    def __call__(self, name: str) -> "_PhaseClock":
+        self._name, self._start = name, time.perf_counter()
+        return self
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        self._synchronize()
+        self._times[self._name].append(time.perf_counter() - self._start)
+
+    def backward_share(self) -> float:
+        forward, backward = (statistics.median(times or [0.0]) for times in self._times.values())
+        return backward / (forward + backward)
 
 
 def keep_freed_memory() -> bool:
@@ -74,15 +96,25 @@ def new_shapes(pair: Pair) -> list[dict[str, Any]]:
     """Each side's first call on two batch sizes that it has not seen, beside its later ones."""
     found = []
     for batch in (pair.inputs.batch + 2, pair.inputs.batch + 4) if pair.inputs.batch else ():
-        feed, row = Feed(pair, batch), {}
+        feed = Feed(pair, batch)
         try:
-            for name in ("baseline", "candidate"):
-                call = Call(pair.sides[name], feed)
-                row[name] = {
-                    "first_call_s": call.first(),
-                    "later_call_s": statistics.median(call.first() for _ in range(3)),
-                }
+            found.append({"batch": batch, **{name: Call(side, feed).cold() for name, side in pair.sides.items()}})
         except LayerlabError:  # a side is tied to its shape
             return []
-        found.append({"batch": batch, **row})
+    return found
+
+
+def reloads(pair: Pair) -> list[dict[str, Any]]:
+    """Both sides loaded afresh in this warm process, which repeats their own start-up and none of torch's."""
+    found = []
+    for _ in range(2):
+        importing.forget_files()
+        try:
+            again = Pair(pair.request, pair.sizes)
+            feed = Feed(again)
+            found.append(
+                {name: Call(side, feed).cold() | {"load_s": side.load_s} for name, side in again.sides.items()}
+            )
+        except LayerlabError:  # a file that registers an op, say, cannot run twice
+            return []
     return found

@@ -13,16 +13,17 @@ from pipeline.measure.calls import Call, Feed
 from pipeline.measure.profilers import chrome
 from pipeline.measure.study import ceilings, census, experiments, sampler
 
-TRACED_S, SAMPLED_S = 0.05, 0.3
+TRACED_S, SAMPLED_S = 0.05, 0.25
+SLOW_START_S = 0.2
 
 
-def study(request: dict[str, Any], sizes: dict[str, int], is_slower: bool, out: str) -> dict[str, Any]:
+def study(request: dict[str, Any], sizes: dict[str, int], is_slower: bool, cold_s: float, out: str) -> dict[str, Any]:
     duel.prepare(request)
     pair = Pair(request, sizes)
     feed = Feed(pair)
     calls = {name: Call(side, feed) for name, side in pair.sides.items()}
-    found: dict[str, Any] = {"natural": experiments.by_phase(pair, calls), "threads": pair.threads}
-    step_s = found["natural"]["whole"]
+    found: dict[str, Any] = {"natural": experiments.retime(pair, calls), "threads": pair.threads}
+    step_s = found["natural"]["call_s"]
     steps = min(max(round(TRACED_S / max(step_s.values())), 3), 20)
     sides = found["sides"] = {name: _profile(call, steps, Path(out)) for name, call in calls.items()}
     found["new_shapes"] = experiments.new_shapes(pair)
@@ -40,8 +41,11 @@ def study(request: dict[str, Any], sizes: dict[str, int], is_slower: bool, out: 
     if is_slower and on_cpu:
         with experiments.one_thread(pair):
             found["one_thread"] = experiments.retime(pair, calls)
-            with experiments.subnormals_flushed():
-                found["flushed"] = experiments.retime(pair, calls)
+            if (sides["candidate"]["census"] or {}).get("subnormal_at"):
+                with experiments.subnormals_flushed():
+                    found["flushed"] = experiments.retime(pair, calls)
+    # A start that was this slow needs no second look, and would be slow to repeat.
+    found["reloads"] = experiments.reloads(pair) if cold_s < SLOW_START_S else []
     floats = [tensor.dtype for tensor in feed.sets[0] if tensor.is_floating_point()]
     dtype = getattr(torch, request["autocast"]) if request["autocast"] else next(iter(floats), torch.float32)
     return found | {"ceilings": ceilings.measure(pair.device, dtype)}

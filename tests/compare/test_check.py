@@ -1,0 +1,147 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from pipeline.check.layer import check, recheck
+from pipeline.errors import BadInput, RunFailed
+
+LAYERS = Path(__file__).parents[2] / "benchmarks/layers"
+CASES = json.loads((LAYERS / "cases.json").read_text())
+
+
+class Dense(nn.Linear):
+    """`how(self, x)` computes it."""
+
+    def __init__(self, how):
+        super().__init__(16, 8)
+        self.how, self.cache = how, {}
+
+    def forward(self, x):
+        return self.how(self, x)
+
+    def right(self, x):
+        return F.linear(x, self.weight, self.bias)
+
+
+@pytest.fixture
+def checked(make_pair):
+    return lambda how, **options: check(make_pair(Dense(how), "nn.Linear(16, 8)", "6x16", **options))
+
+
+def cached_by(key):
+    def how(self, x):
+        y = self.right(x)
+        return y + (self.cache.setdefault(key(x), (x, y.detach()))[1] - y.detach())
+
+    return how
+
+
+@pytest.mark.parametrize(
+    ("how", "problem"),
+    [
+        (lambda self, x: self.right(x) * 1.001, "on the given input, in training mode, the output is off by 0.001"),
+        (lambda self, x: self.right(x) * 0, "the output is all zeros"),
+        (lambda self, x: self.right(x) * torch.nan, "the output holds NaN"),
+        (lambda self, x: self.right(x)[:, :4], "has shape [6, 4], expected [6, 8]"),
+        (lambda self, x: (self.right(x), x), "has 2 tensors"),
+        (lambda self, x: self.right(x.detach()), "the gradient of input 1 is missing"),
+        (lambda self, x: F.linear(x, self.weight, self.bias.detach()), "the gradient of bias is missing"),
+        (lambda self, x: self.right(x.mul_(2) / 2), "input 1 was overwritten"),
+        (cached_by(lambda x: x.shape), "on fresh contents"),
+        (cached_by(id), "on the same tensor, refilled"),
+        (lambda self, x: self.right(x.clamp(-6, 6)), "on large values"),
+        (lambda self, x: self.right(x.as_strided(x.shape, (16, 1))), "non-contiguous"),
+        (lambda self, x: self.right(x * (torch.arange(len(x)) < len(x) // 2 * 2)[:, None]), "on a batch of 7"),
+        (lambda self, x: self.right(x) + (not self.training), "in evaluation mode"),
+        (lambda self, x: self.right(x) + (not torch.is_grad_enabled()), "under no_grad"),
+        (
+            lambda self, x: self.right(x) - self.bias.detach() + self.cache.setdefault(0, self.bias.detach().clone()),
+            "on updated weights",
+        ),
+    ],
+)
+def test_wrong_layers(checked, how, problem):
+    found = checked(how)
+    assert (found["status"], found["passed"]) == ("wrong", False)
+    assert problem in found["problem"]
+
+
+@pytest.mark.parametrize("options", [{}, {"dtype": "bf16"}, {"dtype": "fp64"}, {"autocast": "bf16"}])
+def test_right_layer(checked, options):
+    assert checked(lambda self, x: x @ self.weight.T + self.bias, **options)["status"] == "passed"
+
+
+def test_options_that_allow_what_is_otherwise_wrong(checked):
+    assert checked(lambda self, x: self.right(x) * 1.001, tolerance=0.01)["passed"]
+    assert checked(lambda self, x: self.right(x.mul_(2) / 2), in_place=True)["passed"]
+    assert checked(lambda self, x: self.right(x).detach(), forward_only=True)["passed"]
+    assert checked(lambda self, x: self.right(x) + self.training, evaluation=True)["passed"]
+
+
+def test_a_refusal_is_noted_but_raising_on_the_given_input_is_a_failure(checked):
+    found = checked(lambda self, x: self.right(x.view(-1).view(6, 16)))
+    assert found["passed"]
+    assert "refuses transposed, non-contiguous input; a batch of 7" in found["notes"][0]
+    with pytest.raises(RunFailed, match=r"(?s)candidate.*ZeroDivisionError.*test_check\.py"):
+        checked(lambda self, x: 1 / 0)
+
+
+@pytest.mark.parametrize(
+    ("candidate", "baseline", "inputs", "status"),
+    [
+        (lambda x: F.dropout(x, 0.5), "nn.Dropout(0.5)", ["8x64"], "wrong"),  # it drops in evaluation too
+        ("nn.Dropout(0.5)", "nn.Dropout(0.5)", ["8x64"], "unchecked"),
+        ("nn.ReLU(inplace=True)", "torch.relu", ["8x64"], "passed"),
+        (lambda x: x.exp() - 1, "torch.expm1", ["8x64"], "passed"),
+        (lambda x: 2 * x.sqrt().log(), "torch.log", ["8x64:positive"], "passed"),
+        (lambda x: {"b": x.argmax(1), "a": [x * 2]}, lambda x: {"a": (x + x,), "b": x.max(1)[1]}, ["8x64"], "passed"),
+        (lambda x: x.argmin(1), "torch.argmax(dim=1)", ["8x64"], "wrong"),
+        ("torch.softmax(dim=0)", "nn.Softmax(0)", ["8x64"], "passed"),
+        ("nn.LayerNorm(64, eps=1e-6)", "nn.LayerNorm(64)", ["8x64"], "wrong"),
+        ("nn.LSTM(8, 8)", "nn.LSTM(8, 8)", ["5x4x8"], "passed"),
+        ("F.cross_entropy", "nn.CrossEntropyLoss()", ["8x10", "8:int10"], "passed"),
+        ("models.layers.CustomConv2d(3, 6, 5)", "nn.Conv2d(3, 6, 5)", ["4x3x16x16"], "passed"),
+        ("nn.Conv2d(3, 6, 5)", "models.layers.NaiveConv2d(3, 6, 5)", ["4x3x16x16"], "passed"),
+        (torch.abs, lambda x: x, [torch.rand(4, 4)], "wrong"),
+    ],
+)
+def test_other_kinds_of_layer(make_pair, candidate, baseline, inputs, status):
+    found = check(make_pair(candidate, baseline, *inputs))
+    assert found["status"] == status, found["problem"]
+
+
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case["expected"] in ("timed", "wrong")])
+def test_rewrites_pass_and_their_broken_twins_fail(make_pair, name):
+    case = CASES[name]
+    flags = list(zip(*[iter(case.get("flags", []))] * 2, strict=True))
+    inputs = [case["input"], *(value for flag, value in flags if flag != "--dtype")]
+    found = check(
+        make_pair(f"{LAYERS}/{case['candidate']}", case["baseline"], *inputs, dtype=dict(flags).get("--dtype"))
+    )
+    assert found["status"] == ("wrong" if case["expected"] == "wrong" else "passed"), found["problem"]
+
+
+def test_shared_layers_are_right_or_wrong_as_labelled(make_pair, shared_data):
+    folder = shared_data.parent / "layers"
+    for case in json.loads((folder / "expected.json").read_text()).values():
+        found = check(make_pair(f"{folder}/{case['candidate']}", case["baseline"], case["input"]))
+        assert found["passed"] == (case["expected"] != "wrong"), case
+
+
+def test_a_baseline_that_gives_nan_is_bad_input(make_pair):
+    with pytest.raises(BadInput, match="SHAPE:positive"):
+        check(make_pair("torch.log", "torch.log", "4x4"))
+
+
+def test_a_layer_that_goes_wrong_later_is_caught_after_timing(make_pair):
+    pair, x = (
+        make_pair(Dense(lambda self, x: self.right(x) + len(self.cache)), "nn.Linear(16, 8)", "6x16"),
+        torch.ones(6, 16),
+    )
+    assert recheck(pair, [x]) is None
+    pair.candidate.layer.module.cache[0] = 0
+    assert "after it was timed" in recheck(pair, [x])

@@ -1,0 +1,66 @@
+"""What the census and the sampler see in real layers. No assertion rests on a time."""
+
+from pathlib import Path
+
+import pytest
+
+from pipeline.measure.calls import Call, Feed
+from pipeline.measure.study import census, sampler
+
+SLOW = Path(__file__).parents[2] / "benchmarks/layers/slow.py"
+
+
+@pytest.fixture
+def call(make_pair):
+    def make(candidate):
+        pair = make_pair(
+            f"{SLOW}:{candidate}(64, 64)" if isinstance(candidate, str) else candidate, "nn.Linear(64, 64)", "8x64"
+        )
+        return Call(pair.candidate, Feed(pair))
+
+    return make
+
+
+def source(line):
+    return SLOW.read_text().splitlines()[int(line.partition(":")[2]) - 1]
+
+
+def test_products_are_counted_and_backward_ops_keep_their_forward_line(call):
+    ops = census.take(call("Matmul"), 1)["ops"]
+    assert sum(row["flops"] for row in ops) == 3 * 2 * 8 * 64 * 64
+    assert all("torch.addmm" in source(row["line"]) for row in ops if row["flops"])
+    assert {row["phase"] for row in ops if row["flops"]} == {"forward", "backward"}
+
+
+@pytest.mark.parametrize(
+    ("layer", "op", "expected"),
+    [
+        ("Repacked", "aten::clone", {"kind": "copy", "constant": True}),
+        ("Cloned", "aten::clone", {"kind": "copy", "constant": False, "count": 4}),
+        ("Double", "aten::addmm", {"kind": "compute", "dtype": "float64"}),
+        ("Double", "aten::_to_copy", {"kind": "cast"}),
+        ("Workspace", "aten::zeros", {"kind": "fill", "scratch_bytes": 48_000_000}),
+        ("Broadcast", "aten::mul", {"kind": "pass"}),
+    ],
+)
+def test_kinds_of_op(call, layer, op, expected):
+    ops = census.take(call(layer), 1)["ops"]
+    row = next(row for row in ops if (row["op"], row["phase"]) == (op, "forward"))
+    assert {key: row[key] for key in expected} == expected
+
+
+def test_subnormals_are_placed(make_pair):
+    for factor, found in ((1e-40, True), (1e-20, False)):
+        pair = make_pair(f"torch.mul(other={factor})", "torch.relu", "8x64")
+        assert (census.take(Call(pair.candidate, Feed(pair)), 1)["subnormal_at"] == "aten::mul") == found
+
+
+@pytest.mark.parametrize(("layer", "activity"), [("Generated", "setup"), ("Rebuilt", "setup"), ("Pooled", "threads")])
+def test_sampler_finds_the_line(call, layer, activity):
+    assert sampler.sample(call(layer), 0.3)[activity]["line"].startswith("slow.py:")
+
+
+def test_sampler_is_quiet_on_a_plain_layer_and_sees_numpy(call):
+    plain = sampler.sample(call("Matmul"), 0.05)
+    assert (plain["setup"]["share"], plain["threads"]["share"], plain["hands_over_data"]) == (0, 0, False)
+    assert sampler.sample(call("Einsum"), 0.01)["hands_over_data"]

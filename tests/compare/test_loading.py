@@ -1,0 +1,128 @@
+import pytest
+import torch
+from torch import nn
+
+from models import LeNet
+from pipeline.check.layer import check
+from pipeline.check.network import Checker
+from pipeline.errors import BadInput
+from pipeline.load import importing, requests, specs
+from pipeline.load.replacing import replace
+from pipeline.measure.marks import never_called
+
+MINE = """
+import torch
+from torch import nn
+class Dense(nn.Module):
+    def __init__(self, n_in, n_out):
+        super().__init__()
+        self.w, self.b = nn.Parameter(torch.randn(n_in, n_out)), nn.Parameter(torch.randn(1, n_out))
+    def forward(self, x): return x @ self.w + self.b
+class Conv(nn.Conv2d):
+    def __init__(self, cin, cout, k): super().__init__(cin, cout, k)
+class Halves(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.top, self.bottom = nn.Linear(4, 2, bias=False), nn.Linear(4, 2, bias=False)
+    def forward(self, x): return torch.cat([self.top(x), self.bottom(x) / 2], 1)
+def halves(state): return {"top.weight": state["weight"][:2], "bottom.weight": 2 * state["weight"][2:]}
+def build(n): return Dense(n, 3)
+def scaled(x, factor): return x * factor
+"""
+
+
+@pytest.fixture
+def mine(tmp_path):
+    (tmp_path / "my layers.py").write_text("\ufeff" + MINE.replace("\n", "\r\n"), encoding="utf-8", newline="")
+    return f"{tmp_path}/my layers.py"
+
+
+@pytest.mark.parametrize("text", ["32x3x64", "32,3,64", "(32, 3, 64)", "[32,3,64]", " 32 x 3 x 64 ", "32X3X64"])
+def test_ways_to_type_a_shape(text):
+    assert specs.parse_shape(text).dimensions == (32, 3, 64)
+
+
+@pytest.mark.parametrize("text", ["", "32x", "0x3", "-1x3", "3.5", "4:int", "4:half", "4:tril"])
+def test_bad_shapes(text):
+    with pytest.raises(BadInput, match="the input"):
+        specs.parse_shape(text)
+
+
+@pytest.mark.parametrize(
+    ("candidate", "message"),
+    [
+        ("absent.py:Dense(1)", "there is no file absent.py"),
+        ("{mine}", "expected FILE.py:Name"),
+        ("{mine}:Dense(4,", "expected FILE.py:Name"),
+        ("{mine}:Dens(4, 3)", "has no Dens; it defines Dense, Conv"),
+        ("{mine}:Dense(4)", "missing a required argument: 'n_out'"),
+        ("{mine}:Dense(4, three)", "expected a Python literal"),
+        ("torch.nn.Linar(4, 3)", "cannot import torch.nn.Linar"),
+        ("torch.pi", "expected a module or a function"),
+        ("{mine}:Halves()", r"cannot match the baseline's weight \[3, 4\].*--map"),
+    ],
+)
+def test_bad_sides_are_named(make_pair, mine, candidate, message):
+    with pytest.raises(BadInput, match=message):
+        make_pair(candidate.format(mine=mine), "nn.Linear(4, 3)", "2x4")
+
+
+@pytest.mark.parametrize(
+    ("candidate", "baseline"),
+    [("Dense(4, 3)", "nn.Linear(4, 3)"), ("build(4)", "nn.Linear(4, 3)"), ("scaled(3)", "torch.mul(other=3)")],
+)
+def test_classes_factories_and_functions(make_pair, mine, candidate, baseline):
+    assert check(make_pair(f"{mine}:{candidate}", baseline, "2x4"))["passed"]
+
+
+def test_gradients_follow_a_mapping(make_pair, mine):
+    assert check(make_pair(f"{mine}:Halves", "nn.Linear(4, 4, False)", "2x4", mapping=f"{mine}:halves"))["passed"]
+
+
+def test_each_file_gets_its_own_neighbours(make_pair, tmp_path):
+    for version, factor in (("new", 2), ("old", 3)):
+        for folder in ("models", "kernels"):
+            (tmp_path / version / folder).mkdir(parents=True)
+        (tmp_path / version / "kernels/__init__.py").write_text(f"A = {factor}")
+        (tmp_path / version / "models/layers.py").write_text(f"B = {factor}")
+        (tmp_path / version / "helper.py").write_text(f"from kernels import A\nC = {factor}")
+        source = "import models.layers\nfrom helper import A, C\ndef f(x): return x * A * models.layers.B * C"
+        (tmp_path / version / "mine.py").write_text(source)
+    pair = make_pair(f"{tmp_path}/new/mine.py:f", f"{tmp_path}/old/mine.py:f", "2")
+    assert (pair.candidate.layer.call(1), pair.baseline.layer.call(1)) == (8, 27)
+    found = importing.local_imports(tmp_path / "new/mine.py")
+    assert sorted(file.name for file in found) == ["__init__.py", "helper.py", "layers.py", "mine.py"]
+
+
+@pytest.mark.parametrize(
+    ("shape", "sweep", "message"),
+    [("Nx4", None, "N has no values"), ("2x4", "N=1,2", "in no shape"), ("Nx4", "N=a", "cannot read the sweep")],
+)
+def test_bad_sweeps(shape, sweep, message):
+    side = {"spec": "torch.relu"}
+    with pytest.raises(BadInput, match=message):
+        requests.points(sweep, {"inputs": requests.input_specs([(True, shape)]), "candidate": side, "baseline": side})
+
+
+@pytest.mark.parametrize(("old", "new", "count"), [("nn.Linear", "Dense", 3), ("torch.nn.Conv2d", "Conv", 2)])
+def test_a_users_class_replaces_builtin_layers(make_pair, mine, old, new, count):
+    net = LeNet()
+    model = replace(net, old, f"{mine}:{new}")
+    assert len(model.conversion["swapped"]) == count
+    checker = Checker(model, LeNet(), net, lambda tensor: tensor)
+    assert checker.gradients((2, 1, 28, 28), 0)["passed"]
+    torch.testing.assert_close(checker.builtin_state(), net.state_dict())
+
+
+def test_a_replacement_that_cannot_stand_in_is_refused(make_pair, mine):
+    with pytest.raises(BadInput, match=r"has stride=2, which Conv does not take"):
+        replace(nn.Sequential(nn.Conv2d(1, 1, 3, stride=2)), "nn.Conv2d", f"{mine}:Conv")
+    with pytest.raises(BadInput, match="would never be called; it has Conv2d"):
+        replace(LeNet(), "nn.GELU", f"{mine}:Conv")
+
+
+def test_a_fast_path_that_passes_a_replacement_by_is_seen():
+    layer, x, names = nn.TransformerEncoderLayer(8, 2, batch_first=True), torch.ones(1, 2, 8), ["linear1", "norm1"]
+    assert never_called(layer, names, lambda: layer(x)) == []
+    with torch.no_grad():
+        assert never_called(layer.eval(), names, lambda: layer(x)) == names
