@@ -10,13 +10,13 @@ from torch import Tensor, nn
 from pipeline.check.bound import Bound, Deviation, best_of_draws
 from pipeline.check.observing import Observation, Runner
 from pipeline.check.probes import Probe, first_probe
-from pipeline.errors import BadInput, RunFailed
+from pipeline.errors import BadInput, LayerlabError, RunFailed
 from pipeline.load import weights
 from pipeline.load.pairs import Pair
 from pipeline.measure.watchdog import describe, watching
 
 
-class Skipped(Exception):
+class Skipped(LayerlabError):
     """`status` is "skipped" if the baseline rejects a probe, and "refused" if the candidate does."""
 
     def __init__(self, status: str, reason: str) -> None:

@@ -3,13 +3,14 @@
 from pathlib import Path
 from types import FrameType
 
+from pipeline.measure import calls
 from pipeline.measure.watchdog import is_users
 
 
 def users_line(frame: FrameType | None) -> str | None:
-    """The innermost frame in the user's code, or failing that in a library that they installed."""
+    """The innermost frame of the call that is in the user's code, or failing that in a library that they installed."""
     fallback = None
-    while frame:
+    while frame and frame.f_code.co_filename != calls.__file__:
         file = frame.f_code.co_filename
         if is_users(file):
             line = f"{Path(file).name}:{frame.f_lineno}"
