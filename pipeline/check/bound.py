@@ -58,7 +58,7 @@ class Bound:
         """`scale` is a floor under the reference's magnitude."""
         is_float = baseline.is_floating_point() or baseline.is_complex()
         exact = exact if is_float else baseline  # indices and counts must be the baseline's
-        scale = max(_largest(exact[exact.isfinite()]), scale) or 1.0
+        scale = max(magnitude(exact[exact.isfinite()]), scale) or 1.0
         # A plain loop's rounding grows as a random walk. 16-bit sums are expected to accumulate in float32.
         rounding = max(min(self.eps, FLOAT32_EPS) * math.sqrt(self.terms), ROUNDINGS * self.eps)
         usual = _distance(baseline, exact) / scale
@@ -75,6 +75,22 @@ class Bound:
             flaw = "is all zeros"
         return Deviation(name, error, allowed, flaw, is_gradient)
 
+    def gradients(
+        self,
+        got: dict[str, Tensor],
+        baseline: dict[str, Tensor],
+        exact: dict[str, Tensor],
+        scales: dict[str, float] | None = None,
+    ) -> list[Deviation]:
+        """A gradient that is zero in theory, like that of a bias before BatchNorm, is judged beside the largest."""
+        largest, found = max(map(magnitude, exact.values()), default=0.0), []
+        for name in (name for name in exact if name in baseline):
+            is_noise = magnitude(exact[name]) <= 1e-9 * largest
+            ours = got.get(name, torch.zeros_like(exact[name]) if is_noise else None)
+            scale = max(largest * is_noise, (scales or {}).get(name, 0))
+            found.append(self.deviation(f"the gradient of {name}", ours, baseline[name], exact[name], scale, True))
+        return found
+
 
 def longest_sum(inputs: Sequence[Tensor], module: nn.Module) -> int:
     """A weight gradient sums over at most the input's elements, and an output over a weight's row."""
@@ -82,7 +98,7 @@ def longest_sum(inputs: Sequence[Tensor], module: nn.Module) -> int:
     return max([*(x.numel() for x in inputs), *rows])
 
 
-def best_of_draws(draw: Callable[[], list[Deviation]]) -> tuple[list[Deviation], int]:
+def best_of_draws(draw: Callable[[], list[Deviation]], most: int = DRAWS) -> tuple[list[Deviation], int]:
     """Each tensor's closest result, and the number of draws.
 
     Rounding can flip a ReLU or pooling decision that was nearly a tie. The output barely moves, but a gradient takes
@@ -91,7 +107,7 @@ def best_of_draws(draw: Callable[[], list[Deviation]]) -> tuple[list[Deviation],
     """
     best: dict[str, Deviation] = {}
     draws = 0
-    while draws == 0 or (draws < DRAWS and not all(each.passed for each in best.values())):
+    while draws == 0 or (draws < most and not all(each.passed for each in best.values())):
         found, draws = draw(), draws + 1
         if any(each.flaw or not (each.passed or each.is_gradient) for each in found):
             return found, draws
@@ -103,8 +119,8 @@ def best_of_draws(draw: Callable[[], list[Deviation]]) -> tuple[list[Deviation],
 def _distance(a: Tensor, b: Tensor) -> float:
     wide = torch.promote_types(torch.promote_types(a.dtype, b.dtype), torch.float64)
     a, b = a.to(wide), b.to(wide)
-    return _largest(torch.where(a == b, 0, a - b))  # equal infinities are no error
+    return magnitude(torch.where(a == b, 0, a - b))  # equal infinities are no error
 
 
-def _largest(values: Tensor) -> float:
+def magnitude(values: Tensor) -> float:
     return float(values.abs().max() if values.dtype != torch.bool else values.any()) if values.numel() else 0.0

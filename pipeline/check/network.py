@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -30,13 +30,20 @@ class Checker:
             usual_output, usual = _output_and_gradients(self.baseline, self.put(x), self.put(grad))
             output, got = _output_and_gradients(self.model, self.put(x), self.put(grad))
             bound, got = Bound(longest_sum([x], self.exact)), self._renamed(got)
-            return [bound.deviation("the output", output, usual_output, exact_output)] + [
-                bound.deviation(f"the gradient of {name}", got.get(name), usual[name], exact[name], is_gradient=True)
-                for name in exact
+            return [
+                bound.deviation("the output", output, usual_output, exact_output),
+                *bound.gradients(got, usual, exact),
             ]
 
         found, draws = best_of_draws(draw)
-        return _verdict(found) | {"shape": list(shape), "draws": draws}
+        training = self._training_mode(torch.randn(shape, generator=generator).double())
+        if training == "checked" and all(each.passed for each in found):
+            state = plain_state(self.model)
+            for net in (self.model, self.baseline, self.exact):
+                net.train()
+            found += [replace(each, tensor=f"in training, {each.tensor}") for each in best_of_draws(draw)[0]]
+            unwrapped(self.model).load_state_dict({name: self.put(value) for name, value in state.items()})
+        return _verdict(found) | {"shape": list(shape), "draws": draws, "training": training}
 
     @torch.no_grad()
     def timed_output(self, x: Tensor, output: Tensor) -> dict[str, Any] | None:
@@ -55,6 +62,16 @@ class Checker:
         """The model's weights, as the built-in network would load them."""
         state = self._renamed(plain_state(self.model))
         return {name: state.get(name, value) for name, value in plain_state(self.baseline).items()}
+
+    @torch.no_grad()
+    def _training_mode(self, x: Tensor) -> str:
+        """Whether training is "same" as evaluation, must be "checked" too, or is "random" and so cannot be."""
+        usual, net = self.exact(x), copy.deepcopy(self.exact).train()
+        first, second = net(x), net(x)
+        if not torch.equal(first, second):
+            return "random"
+        is_users = "weights" in vars(self.model).get("conversion", {})
+        return "checked" if is_users or not torch.equal(first, usual) else "same"
 
     def _renamed(self, values: dict[str, Tensor]) -> dict[str, Tensor]:
         """A user's replacement may name or lay out its weights in its own way."""

@@ -62,7 +62,9 @@ class Runner:
         # Rounded to bfloat16, so that every precision gets the same gradient.
         grads = [torch.randn(y.shape, generator=generator).bfloat16().to(y.device, y.dtype) for y in outputs.values()]
         if roots := [
-            (y, layout(grad), grad) for y, grad in zip(outputs.values(), grads, strict=True) if y.requires_grad
+            (y, layout(grad), grad)
+            for y, grad in zip(outputs.values(), grads, strict=True)
+            if backward and y.requires_grad
         ]:
             torch.autograd.backward([y for y, _, _ in roots], [passed for _, passed, _ in roots])
             pairs["the incoming gradient"] = roots[0][1:]

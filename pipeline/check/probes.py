@@ -8,6 +8,8 @@ from torch import Tensor
 
 from pipeline.load.inputs import Inputs
 
+GIVEN = "the given input"
+
 
 def _transposed(tensor: Tensor) -> Tensor:
     """The same values, with the last two dimensions swapped in memory."""
@@ -24,6 +26,7 @@ class Probe:
     name: str
     draw: Callable[[torch.Generator], list[Tensor]]
     layout: Callable[[Tensor], Tensor] = Tensor.clone
+    redraw: Callable[[torch.Generator], list[Tensor]] | None = None
     required: bool = False  # no layer may refuse it: it is like the given input
     refill: bool = False
     new_weights: bool = False
@@ -33,7 +36,7 @@ class Probe:
 
 
 def first_probe(inputs: Inputs) -> Probe:
-    return Probe("the given input", inputs.given, required=True)
+    return Probe(GIVEN, inputs.given, redraw=inputs.draw, required=True)
 
 
 def further_probes(inputs: Inputs) -> list[Probe]:
@@ -50,7 +53,7 @@ def further_probes(inputs: Inputs) -> list[Probe]:
     probes = [
         Probe("fresh contents", inputs.draw, required=True),
         Probe("the same tensor, refilled", inputs.draw, required=True, refill=True),
-        Probe("a call under no_grad", inputs.draw, gradients=False),
+        Probe("a call under no_grad", inputs.draw, required=True, gradients=False),
         Probe("signed values", changed(lambda x, g: x * (2 * torch.randint(2, x.shape, generator=g) - 1))),
         Probe("large values", changed(lambda x, _: 4 * x + 1), needs_precision=True),
         Probe("small values", changed(lambda x, _: x / 256), small=True),
@@ -58,5 +61,7 @@ def further_probes(inputs: Inputs) -> list[Probe]:
         Probe("sliced, non-contiguous input", inputs.draw, _sliced),
     ]
     if inputs.batch:
-        probes += [batch_of(size) for size in dict.fromkeys([inputs.batch + 1 + inputs.batch % 2, 3])]
+        probes += [batch_of(size) for size in dict.fromkeys([inputs.batch + 1 + inputs.batch % 2, 3, 1])]
+    if len(inputs.sources[0].shape) > 2:
+        probes.append(Probe("odd inner sizes", lambda generator: inputs.draw(generator, 3, odd_inside=True)))
     return [*probes, Probe("updated weights", inputs.draw, required=True, new_weights=True)]

@@ -1,15 +1,17 @@
 """Runs one probe on the candidate, the baseline and the float64 reference, and compares all that they give."""
 
 import math
+from contextlib import suppress
 from dataclasses import asdict, replace
+from itertools import chain, repeat
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from pipeline.check.bound import Bound, Deviation, best_of_draws
+from pipeline.check.bound import DRAWS, Bound, Deviation, best_of_draws, magnitude
 from pipeline.check.observing import Observation, Runner
-from pipeline.check.probes import Probe, first_probe
+from pipeline.check.probes import GIVEN, Probe, first_probe
 from pipeline.errors import BadInput, LayerlabError, RunFailed
 from pipeline.load import weights
 from pipeline.load.pairs import Pair
@@ -30,6 +32,7 @@ class Trial:
         self.pair, self.bound, self.strict = pair, bound, strict
         self.candidate, self.baseline, self.exact = runners
         self.generator = torch.Generator().manual_seed(pair.request["seed"])
+        self.notes: list[str] = []
         self._scales: dict[str, float] = {}
 
     def set_mode(self, training: bool) -> None:
@@ -38,33 +41,41 @@ class Trial:
 
     def is_random(self) -> bool:
         """Whether the baseline draws random numbers in this mode, and so has no one right answer."""
-        probe = replace(first_probe(self.pair.inputs), gradients=False)
+        probe = first_probe(self.pair.inputs)
         values = probe.draw(self.generator)
         self._share(buffers_only=True)
         buffers = {name: value.clone() for name, value in _buffers(self.baseline.layer.module).items()}
         seen = []
         for seed in range(2):
             torch.manual_seed(seed)
-            seen.append(self._observe("baseline", probe, values, 0))
+            try:
+                seen.append(self._observe("baseline", probe, values, 0))
+            except Skipped:  # and so will every probe be
+                return False
             weights.copy_into(self.baseline.layer.module, buffers)
         return any(not self.bound.deviation(k, seen[1].outputs[k], v, v).passed for k, v in seen[0].outputs.items())
 
-    @torch.no_grad()
-    def shake_weights(self, only_constant: bool) -> None:
-        """A scale of ones or a bias of zeros, as layers start with, would hide a layer that ignores it."""
-        for weight in self.baseline.layer.module.parameters():
-            if weight.is_floating_point() and weight.numel():
-                is_constant = bool((weight == weight.flatten()[0]).all())
-                noise = torch.randn(weight.shape, generator=self.generator).to(weight)
-                if is_constant or not only_constant:
-                    weight.add_(0.2 * noise if is_constant else 0.1 * noise * weight)
-        self._share(buffers_only=False)
+    def look_for_overflow(self) -> None:
+        """Only noted: many layers are never given such values."""
+        drawn = zip(self.pair.inputs.sources, self.pair.inputs.draw(self.generator), strict=True)
+        values, probe = [100 * x if source.varies else x for source, x in drawn], Probe("huge values", lambda _: [])
+        module = self.baseline.layer.module
+        buffers = {name: value.clone() for name, value in _buffers(module).items()}
+        with suppress(Skipped):
+            seen = [_everything(self._observe(role, probe, values, 0)) for role in ("baseline", "candidate")]
+            if [all(x.isfinite().all() for x in tensors) for tensors in seen] == [True, False]:
+                self.notes.append("On values 100 times as large, the candidate overflows and the baseline does not.")
+        weights.copy_into(module, buffers)
 
     def run(self, probe: Probe, compare_values: bool = True) -> dict[str, Any]:
         if probe.new_weights:
-            self.shake_weights(only_constant=False)
+            weights.shake(self.baseline.layer.module, self.generator, only_constant=False)
+            self._share(buffers_only=False)
+        # Later draws must differ from the user's own tensors. Without rounding or floats, nothing can flip.
+        draws = chain([probe], repeat(replace(probe, draw=probe.redraw or probe.draw)))
+        can_flip = self.bound.eps > 0 and any(source.varies for source in self.pair.inputs.sources)
         try:
-            found, _ = best_of_draws(lambda: self._draw(probe, compare_values))
+            found, _ = best_of_draws(lambda: self._draw(next(draws), compare_values), DRAWS if can_flip else 1)
         except Skipped as skipped:
             return {"status": skipped.status, "detail": skipped.reason, "worst": None}
         failed = [each for each in found if not each.passed]
@@ -91,13 +102,16 @@ class Trial:
         rows = list(
             zip(usual.outputs, got.outputs.values(), usual.outputs.values(), exact.outputs.values(), strict=True)
         )
+        for name, ours, theirs, _ in rows:
+            note = f"The dtype of {name} is {ours.dtype}, and the baseline's is {theirs.dtype}."
+            self.notes += [note] * (ours.dtype != theirs.dtype and note not in self.notes)
         rows += self._buffer_rows()
         rows += [
             (f"{k}, changed in place,", got.changed[k], v, exact.changed[k])
             for k, v in usual.changed.items()
             if k in got.changed and k in exact.changed
         ]
-        found = [self._deviation(probe, *row) for row in rows]
+        found = [self.bound.deviation(*row, self._floor(probe, row[0], row[3])) for row in rows]
         found += self._gradients(probe, got, usual, exact)
         if not compare_values:
             found = [each for each in found if each.flaw]
@@ -109,14 +123,7 @@ class Trial:
     def _gradients(self, probe: Probe, got: Observation, usual: Observation, exact: Observation) -> list[Deviation]:
         ours = got.input_grads | self._in_baseline_terms(got.weight_grads)
         theirs, true = (each.input_grads | each.weight_grads for each in (usual, exact))
-        largest = max((grad.abs().max().item() for grad in true.values() if grad.numel()), default=0.0)
-        found = []
-        for name in theirs.keys() & true.keys():
-            # A gradient that is zero in theory, like that of attention's key bias, is all rounding.
-            is_noise = true[name].numel() == 0 or true[name].abs().max().item() <= 1e-9 * largest
-            label, mine = f"the gradient of {name}", ours.get(name, torch.zeros_like(true[name]) if is_noise else None)
-            found.append(self._deviation(probe, label, mine, theirs[name], true[name], largest * is_noise, True))
-        return sorted(found, key=lambda each: each.tensor)
+        return self.bound.gradients(ours, theirs, true, {name: self._floor(probe, name, true[name]) for name in true})
 
     def _in_baseline_terms(self, grads: dict[str, Tensor]) -> dict[str, Tensor]:
         """Carries the candidate's gradients back through the mapping of weights, by the chain rule."""
@@ -140,19 +147,9 @@ class Trial:
             if name in usual
         ]
 
-    def _deviation(
-        self,
-        probe: Probe,
-        name: str,
-        got: Any,
-        usual: Tensor,
-        exact: Tensor,
-        scale: float = 0,
-        is_gradient: bool = False,
-    ) -> Deviation:
-        own_scale = exact.abs().max().item() if exact.numel() and exact.is_floating_point() else 0
-        first_scale = self._scales.setdefault(name, own_scale if math.isfinite(own_scale) else 0)
-        return self.bound.deviation(name, got, usual, exact, max(scale, first_scale * probe.small), is_gradient)
+    def _floor(self, probe: Probe, name: str, exact: Tensor) -> float:
+        """For small values, the magnitude that this tensor had on the given input."""
+        return self._scales.setdefault(name, magnitude(exact[exact.isfinite()])) * probe.small
 
     def _observe(self, role: str, probe: Probe, values: list[Tensor], seed: int) -> Observation:
         is_candidate = role == "candidate"
@@ -163,7 +160,7 @@ class Trial:
                 with self.pair.running(side):
                     return getattr(self, role).observe(values, probe.layout, backward, seed, probe.refill)
             except Exception as error:
-                if probe.required and self.strict:
+                if self.strict and (probe.required if is_candidate else probe.name == GIVEN):
                     raise
                 raise Skipped("refused" if is_candidate else "skipped", describe(error)) from error
 

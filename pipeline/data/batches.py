@@ -3,7 +3,7 @@
 import gc
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -25,11 +25,11 @@ class Batches(torch.utils.data.Dataset[Batch | BadInput]):
         self.shuffled, self.workers = split == "train", config["data"]["workers"]
         self.mean, self.std = (255 * torch.tensor(config["input"][key]).view(-1, 1, 1) for key in ("mean", "std"))
 
-    def repeatable(self, steps: int) -> Iterator[Batch]:
+    def repeatable(self, steps: int, pin: Callable[[Tensor], Tensor]) -> Iterator[Batch]:
         """For profiled passes. Loading stays in them only where the user chose to load on the fly."""
         if self.workers or not isinstance(self.images, np.ndarray):
             return self.first(steps)
-        return itertools.cycle(list(self.first(min(steps, ROTATED))))
+        return itertools.cycle([(pin(x), pin(labels)) for x, labels in self.first(min(steps, ROTATED))])
 
     def steps_for(self, epochs: int) -> int:
         return math.ceil(epochs * len(self.labels) / self.size)

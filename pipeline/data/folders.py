@@ -9,7 +9,7 @@ from PIL import Image, ImageOps
 from pipeline.errors import BadInput
 
 _SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
-_EVAL_NAMES = ("val", "valid", "validation", "test")
+_TRAIN_NAMES, _EVAL_NAMES = ("train", "training"), ("val", "valid", "validation", "test", "testing")
 
 
 @dataclass(frozen=True)
@@ -36,13 +36,18 @@ class ImageFiles:
 def find(root: Path) -> dict[str, dict[str, list[Path]]]:
     """Split, then class name, to image files. Without a folder to evaluate on, there is only "train"."""
     children = {child.name.lower(): child for child in _subfolders(root)}
-    if "train" not in children:
-        return {"train": _classes(root)}
-    found = {"train": _classes(children["train"])}
-    if held_out := next((children[name] for name in _EVAL_NAMES if name in children), None):
+    training = next((children[name] for name in _TRAIN_NAMES if name in children), None)
+    found = {"train": _classes(training or root)}
+    if len(found["train"]) < 2:
+        only = (training or root) / next(iter(found["train"]))
+        raise BadInput(
+            f"{only} is the only class folder, so accuracy would mean nothing; is data.root a level too high?"
+        )
+    labelled = (children[name] for name in _EVAL_NAMES if name in children and _subfolders(children[name]))
+    if training and (held_out := next(labelled, None)):
         found["eval"] = _classes(held_out)
         if unknown := sorted(found["eval"].keys() - found["train"].keys()):
-            raise BadInput(f"{held_out} has the class {unknown[0]}, which {children['train']} lacks")
+            raise BadInput(f"{held_out} has the class {unknown[0]}, which {training} lacks")
     return found
 
 

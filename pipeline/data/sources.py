@@ -77,8 +77,6 @@ def open_dataset(config: dict[str, Any]) -> Dataset:
     if classes > size["classes"]:
         raise BadInput(f"{name} has {classes} classes, but the network has {size['classes']}; set input.classes")
     if "eval" not in splits:
-        if len(splits["train"]) < 2:
-            raise BadInput(f"{root} has one image, and a run needs one to train on and one to evaluate")
         splits["train"], splits["eval"] = splits["train"].hold_out()
     about: dict[str, Any] = {"name": name, "classes": classes}
     digest = hashlib.sha256(repr((size["channels"], size["side"])).encode())

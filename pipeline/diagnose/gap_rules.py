@@ -111,20 +111,15 @@ def slow_backward(gap: Gap) -> Claim | None:
     forward = {name: whole[name] - backward[name] for name in whole}
     if difference(whole) <= 0:
         return None
-    # Autograd's backward costs a few times its forward, so beside a slow forward it is a symptom, not a cause.
-    is_alone = forward["candidate"] <= FORWARD_PAR * forward["baseline"] or difference(forward) <= 0.05 * difference(
-        whole
-    )
     share = difference(backward) / difference(whole)
+    # Autograd's backward costs a few times its forward, so beside a slow forward it is a symptom, not a cause.
+    is_alone = forward["candidate"] <= FORWARD_PAR * forward["baseline"] or share >= 0.95
     if share < (0.75 if is_alone else 0.9):
         return None
     top = gap.costliest(phase="backward")
+    faults_s = gap.faults_for_s(lambda _, row: row["phase"] == "backward" and not row["scratch_bytes"])
     return Claim(
-        min(share, 1)
-        * (
-            difference(whole)
-            + is_alone * gap.faults_for_s(lambda _, row: row["phase"] == "backward" and not row["scratch_bytes"])
-        ),
+        min(share, 1) * difference(whole) + is_alone * faults_s,
         f"The backward pass takes {against(backward)}, and the forward pass {against(forward)}.{_naming(top)}",
         "Write the gradient as products or convolutions (torch.nn.grad has those), not as scatters or loops.",
         _line(top),

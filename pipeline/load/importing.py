@@ -18,6 +18,7 @@ from pipeline.load.specs import Code
 # layerlab's own packages, whose names users' projects often have too.
 _OURS = ("models", "kernels", "conf")
 _ALIASES = {"nn": "torch.nn", "F": "torch.nn.functional"}
+_PIPELINE = Path(__file__).parents[1]
 _files: dict[Path, ModuleType] = {}
 
 
@@ -43,11 +44,15 @@ def compiled(file: Path) -> CodeType:
     return compile(file.read_bytes(), str(file), "exec", dont_inherit=True)
 
 
-def forget_files() -> None:
-    """The next `resolve` of a user's file runs it again."""
-    for module in _files.values():
-        sys.modules.pop(module.__name__, None)
-    _files.clear()
+def forget(code: Code) -> None:
+    """The next `resolve` runs the user's file, and the neighbours that it imports, again."""
+    file = source_file(code)
+    files = {str(each) for each in (local_imports(file) if file else []) if not each.is_relative_to(_PIPELINE)}
+    for name, module in list(sys.modules.items()):
+        if getattr(module, "__dict__", {}).get("__file__") in files:
+            del sys.modules[name]
+    if file:
+        _files.pop(file, None)
 
 
 def source_file(code: Code) -> Path | None:

@@ -38,11 +38,19 @@ class Inputs:
         }
         self.names = [f"input {keywords.get(source, number)}" for number, source in enumerate(self.sources, 1)]
 
-    def draw(self, generator: torch.Generator, batch: int | None = None) -> list[Tensor]:
-        """`batch` resizes the first dimension of each tensor that shares the first tensor's."""
+    def draw(self, generator: torch.Generator, batch: int | None = None, odd_inside: bool = False) -> list[Tensor]:
+        """`batch` resizes the first dimension of each tensor that shares the first tensor's.
+
+        `odd_inside` also makes the first tensor's second last size odd, wherever it ends a shape.
+        """
+        inner = self.sources[0].shape[-2] if odd_inside else None
 
         def shape(source: Source) -> tuple[int, ...]:
-            return (batch, *source.shape[1:]) if batch and source.shape[:1] == (self.batch,) else source.shape
+            sizes = [
+                size | 1 if size == inner and i >= len(source.shape) - 2 else size
+                for i, size in enumerate(source.shape)
+            ]
+            return (batch, *sizes[1:]) if batch and source.shape[:1] == (self.batch,) else tuple(sizes)
 
         return [source.draw(shape(source), generator) for source in self.sources]
 
@@ -79,7 +87,10 @@ def load(request: dict[str, Any], sizes: dict[str, int]) -> Inputs:
 def _from_shape(spec: specs.Shape, sizes: dict[str, int], dtype: torch.dtype) -> Source:
     def draw(shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
         if spec.kind == "int":
-            return torch.randint(spec.below, shape, generator=generator)
+            ids = torch.randint(spec.below, shape, generator=generator)
+            if ids.numel() >= 4:  # both ends, where padding ids are, and a repeat
+                ids.view(-1)[:4] = torch.tensor([0, spec.below - 1, spec.below // 2, spec.below // 2])
+            return ids
         if spec.kind in ("tril", "triu"):
             lower = torch.ones(shape, dtype=torch.bool).tril()
             return lower if spec.kind == "tril" else ~lower
@@ -123,7 +134,9 @@ def _varied(example: Tensor, varies: bool, shuffled: bool) -> Source:
     """Fresh contents keep the example's layout, signs, zeros and range, and so stay valid for the layer."""
 
     def draw(shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
-        values = example if shape == example.shape else example[torch.arange(shape[0]) % len(example)]
+        values = example
+        for dim, (size, had) in enumerate(zip(shape, example.shape, strict=True)):
+            values = values if size == had else values.index_select(dim, torch.arange(size) % had)
         if shuffled:
             return values.flatten()[torch.randperm(values.numel(), generator=generator)].view(shape)
         if not varies:

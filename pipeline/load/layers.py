@@ -1,6 +1,7 @@
 """Turns a spec, or a pickled object, into something to call."""
 
 import ast
+import copy
 import inspect
 import pickle
 from collections.abc import Callable
@@ -49,8 +50,8 @@ def _evaluate(code: specs.Code, sizes: dict[str, int]) -> Any:
         if problem := _misfit(target, args, kwargs):
             raise BadInput(f"{code.name}: {problem}")
         return target(*args, **kwargs)
-    if not code.call:
-        return target
+    if not code.call:  # an instance that the file made is copied, since each caller casts and changes its own
+        return copy.deepcopy(target) if isinstance(getattr(target, "__self__", target), nn.Module) else target
     if not callable(target):
         raise BadInput(f"{code.name} is a {type(target).__name__}, which cannot be called")
     if not _misfit(target, args, kwargs):

@@ -1,6 +1,7 @@
 """Sets up the two sides of a comparison, with the same weights, on one device and in one precision."""
 
 import contextlib
+import functools
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -36,9 +37,9 @@ class Pair:
         self.candidate, self.baseline = self.sides["candidate"], self.sides["baseline"]
         self._refuse_lazy_weights()
         self.translate = self._translation()
-        self.share_weights(self.candidate.layer, self.baseline.layer)
-        modules = self.candidate.layer.module.modules()
-        self.in_place = request["in_place"] or getattr(next(modules), "inplace", False) is True
+        weights.shake(self.baseline.layer.module, torch.Generator().manual_seed(request["seed"]), only_constant=True)
+        weights.copy_into(self.candidate.layer.module, self.translate(weights.state_of(self.baseline.layer.module)))
+        self.in_place = request["in_place"] or getattr(self.candidate.layer.module, "inplace", False) is True
 
     def fresh(self, name: str, dtype: torch.dtype | None = None, device: str | None = None) -> layers.Layer:
         """A new instance, which has none of the caches of the one in use."""
@@ -50,8 +51,13 @@ class Pair:
             layer.module.train(not self.request["evaluation"])
         return layer
 
-    def share_weights(self, candidate: layers.Layer, baseline: layers.Layer) -> None:
-        weights.copy_into(candidate.module, self.translate(weights.state_of(baseline.module)))
+    @functools.cached_property
+    def eps(self) -> float:
+        """Of the narrowest float among the inputs, the weights and autocast."""
+        tensors = [*self.inputs.given(torch.Generator()), *self.baseline.layer.module.parameters()]
+        dtypes = {each.dtype for each in tensors if each.is_floating_point()}
+        dtypes |= {getattr(torch, self.request["autocast"])} if self.request["autocast"] else set()
+        return max(torch.finfo(dtype).eps for dtype in dtypes or [torch.float32])
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
         dtype = self.request["autocast"]

@@ -76,6 +76,17 @@ def copy_into(module: nn.Module, values: Mapping[str, Tensor]) -> None:
         state[name].copy_(value)
 
 
+@torch.no_grad()
+def shake(module: nn.Module, generator: torch.Generator, only_constant: bool) -> None:
+    """A scale of ones or a bias of zeros, as layers start with, would hide a layer that ignores it."""
+    for weight in module.parameters():
+        if weight.is_floating_point() and weight.numel():
+            is_constant = bool((weight == weight.flatten()[0]).all())
+            if is_constant or not only_constant:
+                noise = torch.randn(weight.shape, generator=generator).to(weight)
+                weight.add_(0.2 * noise if is_constant else 0.1 * noise * weight)
+
+
 def _is_transposed(a: Tensor, b: Tensor) -> bool:
     return a.dim() == 2 and a.shape != b.shape and a.shape == b.shape[::-1]
 

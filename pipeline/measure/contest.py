@@ -18,7 +18,7 @@ BUDGET_S = 2.0
 
 
 def measure(configs: list[dict[str, Any]], data: str | None, process: int) -> dict[str, Any]:
-    """The configs differ only in `model`. The first process checks every gradient, and each checks its output."""
+    """The configs differ only in `model`. The first process checks each, before and after it is timed."""
     shared = configs[0]
     if shared["device"]["name"] == "cpu_async":
         raise BadInput("device=cpu_async gives no speed verdicts, since queuing costs more than a small op")
@@ -37,9 +37,9 @@ def measure(configs: list[dict[str, Any]], data: str | None, process: int) -> di
         for work, make in (("forward_backward", _forward_backward), ("eval", _evaluate)):
             sides = {name: make(subject.model, batches) for name, subject in contenders.items()}
             samples[work] = interleave(sides, device.synchronize, BUDGET_S, shared["seed"] + process)
-        for name, subject in contenders.items():
+        for name, subject in contenders.items() if process == 0 else ():
             output = _evaluate(subject.model, batches)().cpu()
-            checks[name] = subjects.recheck(subject, shared, checks[name], on_host[0][0], output)
+            checks[name] = subjects.recheck(subject, checks[name], on_host[0][0], output)
     environment = subjects.describe_runtime(device)
     return {"environment": environment, "data": dataset.about, "checks": checks, "samples": samples}
 

@@ -13,6 +13,9 @@ from pipeline.measure.cpu_async.tensor import upload
 class Cpu:
     name = "cpu"
 
+    def pin(self, tensor: Tensor) -> Tensor:
+        return tensor
+
     def put(self, tensor: Tensor) -> Tensor:
         return tensor
 
@@ -26,9 +29,13 @@ class Cpu:
 class Cuda:
     name = "cuda"
 
+    def pin(self, tensor: Tensor) -> Tensor:
+        """A copy on the host, and so part of loading. It returns a pinned tensor as it is."""
+        return tensor.pin_memory()
+
     def put(self, tensor: Tensor) -> Tensor:
         # A blocking copy would wait for the stream on every step, whatever the sync mode.
-        return tensor.pin_memory().to("cuda", non_blocking=True)
+        return self.pin(tensor).to("cuda", non_blocking=True)
 
     def place(self, model: nn.Module) -> nn.Module:
         return model.to("cuda")
@@ -37,7 +44,7 @@ class Cuda:
         torch.cuda.synchronize()  # all streams of the device
 
 
-class CpuAsync:
+class CpuAsync(Cpu):
     name = "cpu_async"
 
     def __init__(self, blocking: bool = False) -> None:

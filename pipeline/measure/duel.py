@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from pipeline.check import layer as layer_check
-from pipeline.errors import LayerlabError
+from pipeline.errors import RunFailed
 from pipeline.load.pairs import Pair
 from pipeline.measure import subjects
 from pipeline.measure.calls import Call, Feed
@@ -32,14 +32,17 @@ def check(request: dict[str, Any]) -> dict[str, Any]:
     found: dict[str, Any] = {"checks": []}
     for sizes in request["points"]:
         pair = Pair(request, sizes)
-        if not found["checks"]:
-            try:
+        found["environment"] = subjects.describe_runtime(pair.device)
+        try:
+            if "cold" not in found:
                 found["cold"] = _cold(Call(pair.candidate, Feed(pair)))
-            except LayerlabError:
-                Call(pair.baseline, Feed(pair)).once()  # if the baseline fails too, the input is at fault
+            found["checks"].append(layer_check.check(pair))
+        except RunFailed:
+            # A cached output or a changed input makes autograd raise, so they are looked for without it.
+            # This also finds an input that the baseline rejects too, which is no fault of the candidate.
+            found["checks"].append(layer_check.check(Pair(request | {"forward_only": True}, sizes)))
+            if found["checks"][-1]["status"] != "wrong":
                 raise
-            found["environment"] = subjects.describe_runtime(pair.device)
-        found["checks"].append(layer_check.check(pair))
     return found
 
 

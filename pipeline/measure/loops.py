@@ -82,7 +82,7 @@ class Loop:
             for number in range(steps):
                 with mark(f"ProfilerStep#{number}"):
                     with mark("phase::data"):
-                        x, labels = next(source)
+                        x, labels = map(self.device.pin, next(source))
                     began = time.perf_counter()
                     results.append(step(self.device.put(x), self.device.put(labels), mark))
                     if queues and self.sync != "none":

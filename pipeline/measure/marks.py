@@ -40,7 +40,7 @@ def never_called(model: nn.Module, names: list[str], work: Callable[[], object])
     called = set()
 
     def note(name: str) -> AbstractContextManager[None]:
-        called.add(name.removeprefix("layer::"))
+        called.add(name.removeprefix("layer::").partition("+")[0])
         return nullcontext()
 
     with layers_marked(model, note):
@@ -49,17 +49,21 @@ def never_called(model: nn.Module, names: list[str], work: Callable[[], object])
 
 
 def _layers(model: nn.Module) -> dict[str, nn.Module]:
-    """A compiled module is one layer, since marks inside it would make it compile again."""
-    layers, fused, inside_compiled = {}, {}, set[nn.Module]()
+    """A compiled module is one layer, since marks inside it would make it compile again.
+
+    So is a DataParallel, whose replicas would copy marks that lead back to the original.
+    """
+    layers, fused, inside_whole = {}, {}, set[nn.Module]()
     for name, module in model.named_modules():
-        if module in inside_compiled:
+        if module in inside_whole:
             continue
         is_compiled = hasattr(module, "_orig_mod") or module._compiled_call_impl is not None
-        if is_compiled:
-            inside_compiled.update(module.modules())
+        is_whole = is_compiled or isinstance(module, nn.DataParallel)
+        if is_whole:
+            inside_whole.update(module.modules())
         for block in vars(module).get("conversion", {}).get("fused", []):
             fused[f"{name}.{block[0]}".lstrip(".")] = "".join(f"+{part.rpartition('.')[2]}" for part in block[1:])
-        if module._compiled_call_impl is None and (name or is_compiled or not any(True for _ in module.children())):
+        if module._compiled_call_impl is None and (name or is_whole or not any(True for _ in module.children())):
             label = name or type(getattr(module, "_orig_mod", module)).__name__
             layers[label + fused.get(name, "")] = module
     return layers

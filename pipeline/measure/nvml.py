@@ -9,6 +9,7 @@ from typing import Any
 from pipeline.measure.counters import Absent, record
 
 PERIOD_S = 0.05
+ENERGY_S = 1.0
 # Bits of nvmlClocksEventReasons that slow a busy GPU.
 THROTTLES = {
     0x4: "power_cap",
@@ -129,8 +130,8 @@ class _Sampler:
         first, *_, last = self._series("energy_counter_j")
         if first is None or last is None:
             raise Absent(self.problems["energy_counter_j"])
-        if last <= first:
-            raise Absent("the pass was shorter than one tick of the energy counter")
+        if self.samples["time_s"][-1] < ENERGY_S or last <= first:
+            raise Absent("the pass was too short for the energy counter, which moves in steps")
         return last - first
 
     def _throttles(self) -> list[str]:

@@ -6,7 +6,9 @@ from statistics import NormalDist, fmean, median, stdev
 from typing import Any
 
 MIN_PROCESSES = 5
-GC_SHARE = 0.1
+GC_SHARE, SKEW = 0.1, 1.15
+
+Side = dict[str, Any]
 
 
 def estimate(values: Sequence[float]) -> dict[str, float]:
@@ -28,20 +30,28 @@ def paired_ratio(numerators: Sequence[float], denominators: Sequence[float]) -> 
     return math.exp(median(math.log(a / b) for a, b in zip(numerators, denominators, strict=True)))
 
 
-def call_s(side: dict[str, Any]) -> float:
-    """One process's time for a call, from a side's interleaved samples."""
-    return (fmean if _collects(side) else median)(side["call_s"])
+def times_and_ratios(ours: Sequence[Side], theirs: Sequence[Side]) -> tuple[list[float], list[float], list[float]]:
+    """From two sides' samples in each process: each one's time for a call, and ours over theirs.
+
+    A median drops rare, long pauses as noise. Where they are a side's own, means take its place.
+    """
+    use_means = _pauses(ours, theirs) or _pauses(theirs, ours)
+    a, b = ([(fmean if use_means else median)(side["call_s"]) for side in sides] for sides in (ours, theirs))
+    if use_means:
+        return a, b, [x / y for x, y in zip(a, b, strict=True)]
+    return a, b, [paired_ratio(x["call_s"], y["call_s"]) for x, y in zip(ours, theirs, strict=True)]
 
 
-def ratio_of(numerator: dict[str, Any], denominator: dict[str, Any]) -> float:
-    if _collects(numerator) or _collects(denominator):
-        return call_s(numerator) / call_s(denominator)
-    return paired_ratio(numerator["call_s"], denominator["call_s"])
+def _pauses(sides: Sequence[Side], others: Sequence[Side]) -> bool:
+    """Its garbage collections are counted. Other pauses are its own if every process has them, and only for it."""
 
+    def skew(side: Side) -> float:
+        return fmean(side["call_s"]) / median(side["call_s"])
 
-def _collects(side: dict[str, Any]) -> bool:
-    """A median would drop a side's rare, long garbage collections as noise, but they are its own cost."""
-    return side["counters"]["gc_s"] > GC_SHARE * side["calls"] * sum(side["call_s"])
+    collecting_s = sum(side["counters"]["gc_s"] for side in sides)
+    if collecting_s > GC_SHARE * sum(side["calls"] * sum(side["call_s"]) for side in sides):
+        return True
+    return len(sides) >= MIN_PROCESSES and all(skew(a) > SKEW * skew(b) for a, b in zip(sides, others, strict=True))
 
 
 def verdict(ratio: dict[str, float]) -> str:

@@ -55,12 +55,9 @@ def check(subject: Subject, config: dict[str, Any]) -> dict[str, Any]:
     return subject.checker.gradients(shape, config["seed"])
 
 
-def recheck(
-    subject: Subject, config: dict[str, Any], first: dict[str, Any], x: Tensor, output: Tensor
-) -> dict[str, Any]:
-    """Adds to `first` a check of the leading rows of a batch that was timed."""
-    rows = config["input"]["check_batch"]
-    timed = subject.checker.timed_output(x[:rows], output[:rows])
+def recheck(subject: Subject, first: dict[str, Any], x: Tensor, output: Tensor) -> dict[str, Any]:
+    """Adds to `first` a check of a batch that was timed."""
+    timed = subject.checker.timed_output(x, output)
     return first if timed is None else first | timed | {"tensors": first["tensors"] + timed["tensors"]}
 
 
@@ -74,7 +71,7 @@ def describe_runtime(device: Device) -> dict[str, Any]:
         "cuda": torch.version.cuda or torch.version.hip,
         "cudnn": torch.backends.cudnn.version(),
         "tf32": {
-            "matmul": torch.backends.cuda.matmul.allow_tf32,
-            "convolution": torch.backends.cudnn.allow_tf32,
+            "matmul": torch.backends.cuda.matmul.fp32_precision == "tf32",
+            "convolution": torch.backends.cudnn.conv.fp32_precision == "tf32",  # type: ignore[attr-defined]
         },
     }

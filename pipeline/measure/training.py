@@ -42,7 +42,7 @@ def measure(config: dict[str, Any], data: str | None, out: str) -> dict[str, Any
         "sync": {"mode": sync, "note": _CPU_NOTE if device.name == "cpu" else None},
         "cold": {"build_s": subject.build_s, "train_step_s": run.first_call("train")},
     }
-    if config["model"]["new"] and subject.conversion:
+    if subject.conversion:
         subject.conversion["never_called"] = run.never_called(subject.conversion["swapped"])
     say("Checking against float64")
     result["check"] = subjects.check(subject, config)
@@ -54,7 +54,7 @@ def measure(config: dict[str, Any], data: str | None, out: str) -> dict[str, Any
     result["cold"]["eval_step_s"] = run.first_call("eval")
     result["eval"], outputs = run.evaluate()
     x, _ = next(run.batches["eval"].first(1))
-    result["check"] = subjects.recheck(subject, config, result["check"], x, outputs[0])
+    result["check"] = subjects.recheck(subject, result["check"], x, outputs[0])
     for phase in ("train", "eval"):
         run.study(phase, result[phase], Path(out))
     return result
@@ -81,7 +81,7 @@ class _Run:
     def never_called(self, names: list[str]) -> dict[str, list[str]]:
         """Torch's fast paths, and layers that only lend their weights, pass a replacement by."""
         found = {phase: never_called(self.loop.model, names, partial(self.first_call, phase)) for phase in self.batches}
-        if all(missed == names for missed in found.values()):
+        if self.config["model"]["new"] and all(missed == names for missed in found.values()):
             new, old = self.config["model"]["new"], self.config["model"]["old"]
             raise BadInput(f"{new} is never called: the network holds {old} ({', '.join(names[:5])}), but calls none")
         return found
@@ -109,7 +109,7 @@ class _Run:
         step, device = self._idle_step(phase), self.loop.device
 
         def prepare(steps: int) -> Callable[[Mark], Pass]:
-            batches = self.batches[phase].repeatable(steps)
+            batches = self.batches[phase].repeatable(steps, device.pin)
             return lambda mark: self.loop.run(step, batches, steps, mark)
 
         prepare(1)(no_range)  # the optimizer allocates its state on its first step

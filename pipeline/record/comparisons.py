@@ -65,8 +65,9 @@ def time_until_clear(request: dict[str, Any]) -> tuple[list[dict[str, Any]], lis
 
 
 def summarise(processes: list[dict[str, Any]]) -> dict[str, Any]:
-    ratio = statistics.estimate([statistics.ratio_of(each["candidate"], each["baseline"]) for each in processes])
-    times = {name: statistics.estimate([statistics.call_s(each[name]) for each in processes]) for name in SIDES}
+    ours, theirs, ratios = statistics.times_and_ratios(*([each[name] for each in processes] for name in SIDES))
+    ratio = statistics.estimate(ratios)
+    times = {"candidate": statistics.estimate(ours), "baseline": statistics.estimate(theirs)}
     counters = {name: _per_call([each[name] for each in processes]) for name in SIDES}
     return {
         "verdict": statistics.verdict(ratio),

@@ -2,7 +2,6 @@
 
 from datetime import UTC, datetime
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 from pipeline.data import prepared
@@ -43,18 +42,12 @@ def record_speeds(configs: list[dict[str, Any]], out: Path) -> dict[str, Any]:
 def summarise(samples: list[dict[str, Any]], names: list[str]) -> list[dict[str, Any]]:
     rows = []
     for work in samples[0]:
-        baseline = [process[work][names[0]]["call_s"] for process in samples]
         for name in names:
-            calls = [process[work][name]["call_s"] for process in samples]
-            row: dict[str, Any] = {
-                "work": work,
-                "model": name,
-                "time_s": statistics.estimate([*map(median, calls)]),
-            }
+            ours, theirs = ([process[work][each] for process in samples] for each in (name, names[0]))
+            times, _, ratios = statistics.times_and_ratios(ours, theirs)
+            row: dict[str, Any] = {"work": work, "model": name, "time_s": statistics.estimate(times)}
             if name != names[0]:
-                row["speedup"] = statistics.estimate([*map(statistics.paired_ratio, baseline, calls)])
-                row["verdict"] = statistics.verdict(
-                    statistics.estimate([*map(statistics.paired_ratio, calls, baseline)])
-                )
+                row["speedup"] = statistics.estimate([1 / ratio for ratio in ratios])
+                row["verdict"] = statistics.verdict(statistics.estimate(ratios))
             rows.append(row)
     return rows

@@ -81,7 +81,9 @@ def warnings(result: dict[str, Any]) -> list[str]:
 def summary(result: dict[str, Any]) -> str:
     lines = _wrap(f"{result['candidate']} against {result['baseline']}") + _wrap(setting(result))
     lines += ["", *_wrap(headline(result))]
-    if result["verdict"] != "wrong":
+    if result["verdict"] == "wrong":
+        lines += _wrap(" ".join(result["check"]["notes"]), "  ")
+    else:
         for name, time in result["time_s"].items():
             lines.append(
                 f"  {name:<10}{duration(time['median']):>9} a call, {size(result['peak_bytes'][name]):>9} at peak"

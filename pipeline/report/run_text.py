@@ -42,10 +42,14 @@ def crowding(what: str, counters: dict[str, Any], wall_s: float) -> list[str]:
 
 def run_warnings(run: dict[str, Any]) -> list[str]:
     found = [
-        f"in {PHASES[phase]}, the replacement is never called at {', '.join(names)}"
+        f"in {PHASES[phase]}, the new layer is never called at {', '.join(names)}"
         for phase, names in (run["conversion"] or {}).get("never_called", {}).items()
         if names
     ]
+    if run["check"]["training"] == "random":
+        found.append("the network is random in training mode, so only evaluation mode was checked")
+    if (run["eval"]["profile"] or {}).get("mixes_threads"):
+        found.append("from Python 3.12 on, cProfile mixes in the queue's thread, so its shares are unreliable")
     if run["eval"]["loss"] is None or None in run["train"]["loss"]:
         found.append("training diverged, so these weights mean nothing; lower train.lr")
     if run["environment"]["device"] == "cpu_async":  # whose host and queue share the cores by design

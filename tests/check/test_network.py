@@ -2,9 +2,10 @@ import copy
 
 import pytest
 import torch
+from torch import nn
 
 from models import LeNet, convert
-from pipeline.check.network import Checker
+from pipeline.check.network import Checker, plain_state
 
 SHAPE = (4, 1, 28, 28)
 
@@ -55,3 +56,22 @@ def test_timed_output_is_rechecked_unless_training_diverged():
     assert not check.timed_output(x, output.roll(1, 0))["passed"]
     check.model.dense3.bias.data.fill_(torch.nan)
     assert check.timed_output(x, check.model(x)) is None
+
+
+def test_training_mode_is_checked_where_it_differs():
+    class Frozen(nn.BatchNorm2d):
+        def train(self, mode=True):
+            return super().train(False)
+
+    def checked(layer, model=None):
+        net = nn.Sequential(nn.Conv2d(1, 2, 3), layer)
+        check = Checker(copy.deepcopy(net), copy.deepcopy(net), net, lambda tensor: tensor)
+        check.model[1] = model or check.model[1]
+        before = plain_state(check.model)
+        found = check.gradients(SHAPE, 0)
+        torch.testing.assert_close(plain_state(check.model), before)
+        return found
+
+    assert checked(nn.BatchNorm2d(2))["passed"]
+    assert checked(nn.BatchNorm2d(2), Frozen(2))["problem"].startswith("in training, the output")
+    assert checked(nn.Dropout())["training"] == "random"

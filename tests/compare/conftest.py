@@ -35,7 +35,7 @@ def make_pair(tmp_path):
 
     path, modules = list(sys.path), dict(sys.modules)
     yield make
-    importing.forget_files()
+    importing._files.clear()
     sys.path[:] = path
     for name in [name for name in sys.modules if name.partition(".")[0] in ("models", "kernels", "conf", "helper")]:
         del sys.modules[name]

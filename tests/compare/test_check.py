@@ -51,6 +51,7 @@ def cached_by(key):
         (lambda self, x: self.right(x.detach()), "the gradient of input 1 is missing"),
         (lambda self, x: F.linear(x, self.weight, self.bias.detach()), "the gradient of bias is missing"),
         (lambda self, x: self.right(x.mul_(2) / 2), "input 1 was overwritten"),
+        (lambda self, x: self.right(x).squeeze(), "on a batch of 1"),
         (cached_by(lambda x: x.shape), "on fresh contents"),
         (cached_by(id), "on the same tensor, refilled"),
         (lambda self, x: self.right(x.clamp(-6, 6)), "on large values"),
@@ -86,6 +87,8 @@ def test_a_refusal_is_noted_but_raising_on_the_given_input_is_a_failure(checked)
     found = checked(lambda self, x: self.right(x.view(-1).view(6, 16)))
     assert found["passed"]
     assert "refuses transposed, non-contiguous input; a batch of 7" in found["notes"][0]
+    with pytest.raises(RunFailed, match="under no_grad"):
+        checked(lambda self, x: self.right(x) + 0 / torch.is_grad_enabled())
     with pytest.raises(RunFailed, match=r"(?s)candidate.*ZeroDivisionError.*test_check\.py"):
         checked(lambda self, x: 1 / 0)
 
@@ -102,6 +105,9 @@ def test_a_refusal_is_noted_but_raising_on_the_given_input_is_a_failure(checked)
         (lambda x: x.argmin(1), "torch.argmax(dim=1)", ["8x64"], "wrong"),
         ("torch.softmax(dim=0)", "nn.Softmax(0)", ["8x64"], "passed"),
         ("nn.LayerNorm(64, eps=1e-6)", "nn.LayerNorm(64)", ["8x64"], "wrong"),
+        ("nn.RMSNorm(64, eps=1.1920929e-07)", "nn.RMSNorm(64)", ["8x64"], "passed"),
+        ("nn.Embedding(1000, 8)", "nn.Embedding(1000, 8, padding_idx=0)", ["32:int1000"], "wrong"),
+        (lambda x: x * (torch.arange(x.shape[1]) < x.shape[1] // 2 * 2)[:, None], "torch.clone", ["2x8x4"], "wrong"),
         ("nn.LSTM(8, 8)", "nn.LSTM(8, 8)", ["5x4x8"], "passed"),
         ("F.cross_entropy", "nn.CrossEntropyLoss()", ["8x10", "8:int10"], "passed"),
         ("models.layers.CustomConv2d(3, 6, 5)", "nn.Conv2d(3, 6, 5)", ["4x3x16x16"], "passed"),
@@ -145,3 +151,26 @@ def test_a_layer_that_goes_wrong_later_is_caught_after_timing(make_pair):
     assert recheck(pair, [x]) is None
     pair.candidate.layer.module.cache[0] = 0
     assert "after it was timed" in recheck(pair, [x])
+
+
+@pytest.mark.parametrize("unbiased", [False, True])
+def test_a_bf16_layer_that_computes_in_float32_is_held_to_that(make_pair, unbiased):
+    def norm(x):
+        wide = x.float()
+        return ((wide - wide.mean(-1, True)) * (wide.var(-1, unbiased, True) + 1e-5).rsqrt()).to(x.dtype)
+
+    found = check(make_pair(norm, "nn.LayerNorm(512, elementwise_affine=False)", "64x512", dtype="bf16"))
+    assert (found["passed"], "in float32" in found["probes"][-1]["probe"]) == (not unbiased, True)
+
+
+def test_overflow_and_another_dtype_are_noted(make_pair):
+    found = check(make_pair(lambda x: (x.exp() / x.exp().sum(1, True)).double(), "nn.Softmax(1)", "8x64"))
+    assert found["passed"]
+    assert ["torch.float64" in found["notes"][0], "overflows" in found["notes"][1]] == [True, True]
+
+
+def test_weights_may_be_packed_once_for_inference(checked):
+    def packed(self, x):
+        return x @ self.cache.setdefault(0, self.weight.t().contiguous()) + self.bias
+
+    assert checked(packed, forward_only=True, evaluation=True)["passed"]

@@ -16,6 +16,8 @@ def leaves(x): sys.exit(0)
 def hangs(x):
     subprocess.Popen([sys.executable, "-c", "import signal; signal.pause()"])
     while True: pass
+def overwrites(x): return x.mul_(2)
+def remembers(x, seen={}): return seen.setdefault(x.shape, 2 * x)
 """
 
 
@@ -69,6 +71,11 @@ def test_a_failing_layer_gets_its_own_traceback(compare, name, words):
     done, result = compare(name, "--timeout", "3", status=3)
     assert [word for word in words if word not in done.stderr] == []
     assert (result, "pipeline/" in done.stderr) == (None, False)
+
+
+@pytest.mark.parametrize(("name", "problem"), [("overwrites", "was overwritten"), ("remembers", "on fresh contents")])
+def test_a_layer_that_trips_autograd_by_being_wrong_is_called_wrong(compare, name, problem):
+    assert problem in compare(name, "--no-report", status=1)[1]["check"]["problem"]
 
 
 def test_live_objects_from_a_notebook(tmp_path):

@@ -27,6 +27,7 @@ class Halves(nn.Module):
     def forward(self, x): return torch.cat([self.top(x), self.bottom(x) / 2], 1)
 def halves(state): return {"top.weight": state["weight"][:2], "bottom.weight": 2 * state["weight"][2:]}
 def build(n): return Dense(n, 3)
+instance = nn.Linear(4, 3)
 def scaled(x, factor): return x * factor
 """
 
@@ -73,6 +74,10 @@ def test_bad_sides_are_named(make_pair, mine, candidate, message):
 )
 def test_classes_factories_and_functions(make_pair, mine, candidate, baseline):
     assert check(make_pair(f"{mine}:{candidate}", baseline, "2x4"))["passed"]
+
+
+def test_an_instance_in_a_file_can_be_both_sides(make_pair, mine):
+    assert check(make_pair(f"{mine}:instance", f"{mine}:instance", "2x4"))["passed"]
 
 
 def test_gradients_follow_a_mapping(make_pair, mine):

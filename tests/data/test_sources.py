@@ -93,6 +93,8 @@ def test_bad_folders_are_named(tmp_path):
     with pytest.raises(BadInput, match="neither IDX files nor class folders"):
         sources.open_dataset(from_folder(tmp_path))
     root = write_classes(tmp_path / "data")
+    with pytest.raises(BadInput, match="only class folder"):
+        sources.open_dataset(from_folder(write_classes(tmp_path / "outer/inner").parent))
     with pytest.raises(BadInput, match="2 classes, but the network has 1"):
         prepared.ensure(from_folder(root, "input.classes=1"))
     (root / "dog/3.PNG").write_text("not an image")

@@ -74,7 +74,14 @@ def driver(monkeypatch):
     assert open_sessions == []
 
 
-def test_nvml_units_and_gaps(driver):
+def test_nvml_gives_no_energy_for_a_short_pass(driver, monkeypatch):
+    monkeypatch.setattr(nvml, "ENERGY_S", 1000)
+    with nvml.sampling("ab") as read:
+        assert "too short" in read()["absent"]["energy_j"]
+
+
+def test_nvml_units_and_gaps(driver, monkeypatch):
+    monkeypatch.setattr(nvml, "ENERGY_S", 0)
     with nvml.sampling("ab") as read:
         found = read()
     assert (found["sm_clock_mhz"], found["power_w"], found["energy_j"]) == ([1410] * 2, [250.5] * 2, 2.5)

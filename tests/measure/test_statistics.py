@@ -1,7 +1,7 @@
 import pytest
 
 from pipeline.measure.interleave import interleave
-from pipeline.measure.statistics import estimate, paired_ratio, proportion_interval, verdict
+from pipeline.measure.statistics import estimate, paired_ratio, proportion_interval, times_and_ratios, verdict
 from pipeline.record.speeds import summarise
 
 
@@ -43,8 +43,19 @@ def test_pairing_cancels_drift_and_keeps_the_first_call_apart():
     assert paired_ratio(samples["b"]["call_s"], samples["a"]["call_s"]) == pytest.approx(3, rel=1e-3)
 
 
+def side(*call_s, gc_s=0):
+    return {"call_s": call_s, "calls": 1, "counters": {"gc_s": gc_s}}
+
+
 def test_speedup_is_the_baseline_over_the_model():
-    samples = [{"eval": {"builtin": {"call_s": [4 * k] * 3}, "custom": {"call_s": [k] * 3}}} for k in range(1, 6)]
+    samples = [{"eval": {"builtin": side(4 * k), "custom": side(k)}} for k in range(1, 6)]
     _, custom = summarise(samples, ["builtin", "custom"])
     assert custom["speedup"] == pytest.approx({"median": 4, "low": 4, "high": 4})
     assert custom["verdict"] == "faster"
+
+
+def test_pauses_count_only_where_they_are_a_sides_own():
+    steady, paused = side(1, 1, 1, 1), side(1, 1, 1, 5)
+    assert times_and_ratios([paused] * 5, [steady] * 5)[2] == [2] * 5
+    assert times_and_ratios([paused] * 4 + [steady], [steady] * 5)[2] == [1] * 5
+    assert times_and_ratios([side(1, 1, 1, 5, gc_s=4)], [steady])[2] == [2]

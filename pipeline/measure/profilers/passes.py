@@ -2,6 +2,7 @@
 
 import resource
 import statistics
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -71,6 +72,8 @@ def profile(
         "profiled_faults": profiled_faults,
         "unprofiled_faults": plain_faults,
     }
+    if settings["name"] == "cprofile":
+        found["mixes_threads"] = device.name == "cpu_async" and sys.version_info >= (3, 12)
     if profiler.blamed:
         found["blamed"] = sorted(profiler.blamed(path), key=lambda row: -row["share"])[:BLAMED]
     return found

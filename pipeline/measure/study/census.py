@@ -113,7 +113,9 @@ class _Census(TorchDispatchMode):
     def _note_op(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any, spent: float) -> None:
         read, made = ([x for x in tree_leaves(each) if isinstance(x, Tensor)] for each in ((args, kwargs), result))
         kind, sources = _kind(op, read, made), {_storage(tensor) for tensor in read}
-        line, constant = self._origin(sources)
+        # Random numbers, and memory that other code fills, are new on every call without reading the input.
+        is_new = kind == "empty" or op is aten.lift_fresh.default or torch.Tag.nondeterministic_seeded in op.tags
+        line, constant = self._origin(is_new or bool(sources & self._from_input))
         fresh = [tensor for tensor in made if _storage(tensor) not in sources]
         for tensor in made:
             if not constant:
@@ -140,9 +142,9 @@ class _Census(TorchDispatchMode):
         ):
             self.subnormal_at = op.name().partition(".")[0] + (f" at {line}" if line else "")
 
-    def _origin(self, sources: set[int]) -> tuple[str | None, bool]:
+    def _origin(self, varies: bool) -> tuple[str | None, bool]:
         """The user's line, and whether the op reads only weights and constants. Backward ops follow their forward."""
-        line, constant = users_line(sys._getframe()), not sources & self._from_input
+        line, constant = users_line(sys._getframe()), not varies
         if self.phase == "forward":
             self._made_node.setdefault(torch.autograd._get_sequence_nr() - 1, (line, constant))
             return line, constant

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 
 from pipeline.errors import LayerlabError
-from pipeline.load import importing
+from pipeline.load import importing, specs
 from pipeline.load.pairs import Pair
 from pipeline.measure.calls import Call, Feed
 from pipeline.measure.interleave import interleave
-from pipeline.measure.statistics import call_s, ratio_of
+from pipeline.measure.statistics import times_and_ratios
 
 BUDGET_S = 0.35
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
@@ -26,12 +26,13 @@ def retime(pair: Pair, calls: dict[str, Call]) -> dict[str, Any]:
     clocks = {name: _PhaseClock(pair) for name in calls}
     sides = {name: partial(call, clocks[name]) for name, call in calls.items()}
     timed = interleave(sides, pair.device.synchronize, BUDGET_S, 0, around=lambda name: calls[name].running())
-    whole = {name: call_s(side) for name, side in timed.items()}
+    (ours,), (theirs,), (ratio,) = times_and_ratios([timed["candidate"]], [timed["baseline"]])
+    whole = {"candidate": ours, "baseline": theirs}
     return {
         "call_s": whole,
         "backward_s": {name: whole[name] * clocks[name].backward_share() for name in calls},
         "gc_s": {name: side["counters"]["gc_s"] / side["calls"] / len(side["call_s"]) for name, side in timed.items()},
-        "ratio": ratio_of(timed["candidate"], timed["baseline"]),
+        "ratio": ratio,
     }
 
 
@@ -108,7 +109,9 @@ def reloads(pair: Pair) -> list[dict[str, Any]]:
     """Both sides loaded afresh in this warm process, which repeats their own start-up and none of torch's."""
     found = []
     for _ in range(2):
-        importing.forget_files()
+        for source in (pair.request[name] for name in pair.sides):
+            if "spec" in source:
+                importing.forget(specs.parse_code(source["spec"]))
         try:
             again = Pair(pair.request, pair.sizes)
             feed = Feed(again)
