@@ -20,12 +20,19 @@ def check(pair: Pair) -> dict[str, Any]:
     """`status` is passed, wrong, or unchecked for a random layer. Checking stops at the first wrong result."""
     trial, notes = _own_precision(pair)
     rows = _all_probes(pair, trial, "")
-    if not _failed(rows) and (wider := _in_more_precision(pair, trial)):
+    if _failed(rows):
+        trial.look_for_caching()
+    elif wider := _in_more_precision(pair, trial):
         rows += _all_probes(pair, *wider)
     notes += trial.notes
     if refused := {row["probe"]: row["detail"] for row in rows if row["status"] == "refused"}:
         notes.append(f"The candidate refuses {'; '.join(refused)} ({next(iter(refused.values()))[:120]}).")
-    if _failed(rows) is rows[0] and weights.state_of(pair.candidate.layer.module) and not pair.request["mapping"]:
+    if (
+        _failed(rows) is rows[0]
+        and not trial.notes
+        and weights.state_of(pair.candidate.layer.module)
+        and not pair.request["mapping"]
+    ):
         notes.append("Weights were matched by name and shape. If yours are laid out in another way, pass --map.")
     if random := sorted({row["mode"] for row in rows if row["status"] == "unchecked"}):
         notes.append(f"The baseline is random in {' and '.join(random)} mode, so values there are unchecked.")

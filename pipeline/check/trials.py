@@ -67,6 +67,21 @@ class Trial:
                 self.notes.append("On values 100 times as large, the candidate overflows and the baseline does not.")
         weights.copy_into(module, buffers)
 
+    def look_for_caching(self) -> None:
+        """For a candidate that has failed: whether it gives one answer to two inputs that the baseline tells apart."""
+        probe, draws = (
+            Probe("two inputs", lambda _: [], gradients=False),
+            [self.pair.inputs.draw(self.generator) for _ in range(2)],
+        )
+
+        def is_constant(role: str) -> bool:
+            first, second = (self._observe(role, probe, values, 0).outputs for values in draws)
+            return all(torch.equal(a, b) for a, b in zip(first.values(), second.values(), strict=False))
+
+        with suppress(Skipped):
+            if is_constant("candidate") and not is_constant("baseline"):
+                self.notes.append("Its output does not change with the input, as if it were cached.")
+
     def run(self, probe: Probe, compare_values: bool = True) -> dict[str, Any]:
         if probe.new_weights:
             weights.shake(self.baseline.layer.module, self.generator, only_constant=False)

@@ -43,12 +43,12 @@ class Gap:
 
     @cached_property
     def gap_s(self) -> float:
-        """The process that was studied may have been spared faults, or rare collections, that the timed ones had."""
-        return max(difference(self._calm_s), 0) + self.faults_s + self.gc_s - difference(self.calm["gc_s"])
+        """The process that was studied is spared the faults and full collections that the timed ones had."""
+        return max(difference(self._calm_s) - difference(self.calm["gc_s"]), 0) + self.faults_s + self.gc_s
 
     @cached_property
     def gc_s(self) -> float:
-        return max(difference(self.calm["gc_s"]), self.extra(lambda name: self.counters[name]["gc_s"]))
+        return max(self.extra(lambda name: self.counters[name]["gc_s"]), 0)
 
     def extra(self, read: Callable[[str], float]) -> float:
         return read("candidate") - read("baseline")

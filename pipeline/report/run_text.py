@@ -98,7 +98,9 @@ def _check(check: dict[str, Any]) -> str:
     if not check["passed"]:
         return f"WRONG: {check['problem']}"
     worst = max(each["error"] for each in check["tensors"])
-    return f"output and gradients match float64 (largest relative error {worst:.1e})"
+    text = f"output and gradients match float64 (largest relative error {worst:.1e})"
+    is_loose = max(each["allowed"] for each in check["tensors"]) > 0.01
+    return text + ", but only loosely: the built-in network's own rounding is about as large" * is_loose
 
 
 def _conversion(conversion: dict[str, Any]) -> str:

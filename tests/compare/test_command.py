@@ -73,9 +73,9 @@ def test_a_failing_layer_gets_its_own_traceback(compare, name, words):
     assert (result, "pipeline/" in done.stderr) == (None, False)
 
 
-@pytest.mark.parametrize(("name", "problem"), [("overwrites", "was overwritten"), ("remembers", "on fresh contents")])
+@pytest.mark.parametrize(("name", "problem"), [("overwrites", "was overwritten"), ("remembers", "cached")])
 def test_a_layer_that_trips_autograd_by_being_wrong_is_called_wrong(compare, name, problem):
-    assert problem in compare(name, "--no-report", status=1)[1]["check"]["problem"]
+    assert problem in " ".join(compare(name, "--no-report", status=1)[0].stdout.split())
 
 
 def test_live_objects_from_a_notebook(tmp_path):

@@ -68,6 +68,7 @@ def findings(
     counters = both(
         *({"minor_faults": 400 * ms, "system_s": ms * MS, "gc_s": 0, "gc_pauses": 0} for ms in (faults_ms, 0))
     )
+    counters["candidate"]["gc_s"] = calm["gc_s"]["candidate"]
     found = [{"cause": traced, "at_stake_us": 1e3 * outside_ms, "evidence": "Seen.", "fix": "Mend."}] if traced else []
     traces = both(*({"findings": each, "steps": [0], "ledger_us": defaultdict(float)} for each in (found, [])))
     point = {

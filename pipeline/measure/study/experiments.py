@@ -1,6 +1,7 @@
 """Changes one thing and times both sides again. If the gap closes, that thing caused it."""
 
 import ctypes
+import gc
 import statistics
 import time
 from collections.abc import Iterator
@@ -23,6 +24,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 def retime(pair: Pair, calls: dict[str, Call]) -> dict[str, Any]:
     """By side: `call_s`, the `backward_s` and `gc_s` in it, and the paired `ratio` of the two."""
+    gc.freeze()  # the profilers' own objects would bring on a full collection, at the layer's expense
     clocks = {name: _PhaseClock(pair) for name in calls}
     sides = {name: partial(call, clocks[name]) for name, call in calls.items()}
     timed = interleave(sides, pair.device.synchronize, BUDGET_S, 0, around=lambda name: calls[name].running())
