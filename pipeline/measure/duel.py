@@ -1,6 +1,5 @@
 """The jobs behind `compare` that check a pair and time it."""
 
-import gc
 import sys
 from typing import Any
 
@@ -24,7 +23,6 @@ def prepare(request: dict[str, Any]) -> None:
     on_gpu = request["device"] != "cpu" and torch.cuda.is_available()
     weight = torch.ones(1 << 17, requires_grad=True, device="cuda" if on_gpu else "cpu")
     weight.tanh().backward(torch.ones_like(weight))
-    gc.collect()  # over what the imports made, which would otherwise fall in a first call
 
 
 def check(request: dict[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Times several contenders in one process, in shuffled blocks, so that noise falls on all alike."""
 
+import gc
 import random
 import time
 from collections.abc import Callable, Mapping
@@ -43,6 +44,7 @@ def interleave(
         samples[name] = {"first_call_s": first_call_s, "calls": max(round(BLOCK_S / call_s), 1), "call_s": []}
         round_s += samples[name]["calls"] * call_s
 
+    gc.collect()  # or what set-up left would bring on a full collection, charged to whichever side met it
     order, shuffler = list(sides), random.Random(seed)
     usage = {name: Usage() for name in sides}
     for _ in range(min(max(round(budget_s / round_s), MIN_ROUNDS), MAX_ROUNDS)):

@@ -1,3 +1,6 @@
+import gc
+import weakref
+
 import pytest
 
 from pipeline.measure.interleave import interleave
@@ -59,3 +62,21 @@ def test_pauses_count_only_where_they_are_a_sides_own():
     assert times_and_ratios([paused] * 5, [steady] * 5)[2] == [2] * 5
     assert times_and_ratios([paused] * 4 + [steady], [steady] * 5)[2] == [1] * 5
     assert times_and_ratios([side(1, 1, 1, 5, gc_s=4)], [steady])[2] == [2]
+
+
+def test_garbage_from_set_up_is_gone_before_the_rounds():
+    class Cycle:
+        pass
+
+    garbage = Cycle()
+    garbage.itself, alive, seen, now = garbage, weakref.ref(garbage), [], [0.0]
+    gc.collect()  # moves it to the oldest generation
+    del garbage
+
+    def call():
+        now[0] += 1.0
+        seen.append(alive() is not None)
+
+    samples = interleave({"a": call}, lambda: None, 3.0, 0, lambda: now[0])
+    assert seen[0]
+    assert seen[-len(samples["a"]["call_s"]) :] == [False] * 3
