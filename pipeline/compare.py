@@ -44,8 +44,6 @@ def compare(
     A side is a module, a function or a spec. `inputs` and `kwargs` are the call's arguments: live values, or all
     shapes like "32x3x64x64". A wrong or slow candidate is a result, not an exception.
     """
-    if len(inputs) == 1 and type(inputs[0]) in (list, tuple) and all(isinstance(each, str) for each in inputs[0]):
-        inputs = tuple(inputs[0])
     named = dict(kwargs or {})
     if device == "auto" and (devices := {each.device.type for each in inputs if hasattr(each, "is_cuda")}):
         device = "cuda" if "cuda" in devices else "cpu"
@@ -90,11 +88,10 @@ def _run(
 ) -> Comparison:
     if sides["candidate"] is None or sides["baseline"] is None:
         raise BadInput("a comparison needs a candidate and a baseline")
-    request = {name: None if thing is None else requests.code(thing, name, pickles) for name, thing in sides.items()}
-    request = {**request, "inputs": arguments, **options}
-    folder = Path(out).expanduser() if out is not None else None
-    request = {**request, "points": requests.points(sweep, request)}  # type: ignore[dict-item]
-    folder = folder or claim_folder(Path("outputs"), "compare")
+    request = options | {"inputs": arguments}
+    request |= {name: None if thing is None else requests.code(thing, name, pickles) for name, thing in sides.items()}
+    request["points"] = requests.points(sweep, request)
+    folder = claim_folder(Path("outputs"), "compare") if out is None else Path(out).expanduser()
     result = record_comparison(request, folder, report)
     say(f"Wrote {folder / ('report.html' if report else INDEX)}\n")
     return Comparison(result)

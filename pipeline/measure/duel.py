@@ -17,7 +17,7 @@ BUDGET_S = 0.8
 
 def prepare(request: dict[str, Any]) -> None:
     """Pays torch's own one-time costs on an unrelated op, so that a first call shows the layer's alone."""
-    sys.path[:0] = [path for path in request["paths"] if path not in sys.path]
+    sys.path[:0] = request["paths"]  # so that the caller's own `models`, say, comes before ours
     if request["threads"]:
         torch.set_num_threads(request["threads"])
     on_gpu = request["device"] != "cpu" and torch.cuda.is_available()

@@ -100,3 +100,11 @@ print(result._repr_html_())
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert done.stdout.startswith("<pre>Mine against Theirs")
+
+
+def test_an_import_path_finds_the_users_own_models_package(tmp_path):
+    (tmp_path / "models").mkdir()
+    (tmp_path / "models/__init__.py").write_text("def off(x): return 3 * x")
+    command = [sys.executable, "-m", "pipeline.compare", "models.off", "torch.clone", "--input", "4", "--no-report"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, "the output is off by 2 " in done.stdout) == (1, True), done.stderr
