@@ -40,7 +40,11 @@ def measure(config: dict[str, Any], data: str | None, out: str) -> dict[str, Any
         "data": dataset.about,
         "conversion": subject.conversion,
         "sync": {"mode": sync, "note": _CPU_NOTE if device.name == "cpu" else None},
-        "cold": {"build_s": subject.build_s, "train_step_s": run.first_call("train")},
+        "cold": {
+            "build_s": subject.build_s,
+            "train_step_s": run.first_call("train"),
+            "eval_step_s": run.first_call("eval"),
+        },
     }
     if subject.conversion:
         subject.conversion["never_called"] = run.never_called(subject.conversion["swapped"])
@@ -51,7 +55,7 @@ def measure(config: dict[str, Any], data: str | None, out: str) -> dict[str, Any
 
     result["train"] = run.train()
     torch.save(subject.checker.builtin_state(), Path(out, "weights.pt"))
-    result["cold"]["eval_step_s"] = run.first_call("eval")
+    run.first_call("eval")  # training has changed the caches and the heap since
     result["eval"], outputs = run.evaluate()
     x, _ = next(run.batches["eval"].first(1))
     result["check"] = subjects.recheck(subject, result["check"], x, outputs[0])
